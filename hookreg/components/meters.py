@@ -10,7 +10,7 @@ from pydantic import PositiveInt
 from torch import Tensor
 
 from hookreg.core.errors import ConfigError
-from hookreg.core.task import Meter
+from hookreg.core.protocols import Meter
 
 
 class Accuracy:

@@ -44,11 +44,7 @@ def convnet(
     dropout: Dropout = 0.25,
 ) -> Classifier:
     """A block of convolution, pooling, BatchNorm and ReLU for each entry of `channels`."""
-    if len(input_shape) != 3:
-        raise ValueError(
-            f"convnet takes (channels, height, width), but a sample is {tuple(input_shape)}"
-        )
-    depth, height, width = input_shape
+    depth, height, width = _image_shape("convnet", input_shape)
     layers: list[nn.Module] = []
     for block_depth in channels:
         layers += [
@@ -63,4 +59,35 @@ def convnet(
     return Classifier(nn.Sequential(*layers), depth * height * width, num_classes)
 
 
-NETWORKS: dict[str, Callable[..., nn.Module]] = {"mlp": mlp, "convnet": convnet}
+def pooled_convnet(
+    input_shape: Sequence[PositiveInt],
+    num_classes: PositiveInt,
+    channels: Sequence[PositiveInt] = (32, 64, 64, 128),
+    strides: Sequence[PositiveInt] = (2, 2, 1, 2),
+) -> Classifier:
+    """Convolution, BatchNorm and ReLU for each entry. It ends in a mean, so any image size fits."""
+    if len(channels) != len(strides):
+        raise ValueError(f"there are {len(channels)} channels and {len(strides)} strides")
+    depth = _image_shape("pooled_convnet", input_shape)[0]
+    layers: list[nn.Module] = []
+    for block_depth, stride in zip(channels, strides, strict=True):
+        convolution = nn.Conv2d(depth, block_depth, 3, stride, padding=1, bias=False)
+        layers += [convolution, nn.BatchNorm2d(block_depth), nn.ReLU(inplace=True)]
+        depth = block_depth
+    layers += [nn.AdaptiveAvgPool2d(1), nn.Flatten()]
+    return Classifier(nn.Sequential(*layers), depth, num_classes)
+
+
+def _image_shape(network: str, shape: Sequence[int]) -> Sequence[int]:
+    if len(shape) != 3:
+        raise ValueError(
+            f"{network} takes (channels, height, width), but a sample is {tuple(shape)}"
+        )
+    return shape
+
+
+NETWORKS: dict[str, Callable[..., nn.Module]] = {
+    "mlp": mlp,
+    "convnet": convnet,
+    "pooled_convnet": pooled_convnet,
+}

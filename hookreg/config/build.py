@@ -13,6 +13,9 @@ from torch.optim import Optimizer
 from hookreg.components import optimizers
 from hookreg.components.data import sizes
 from hookreg.components.schedules import Constant
+from hookreg.components.self_supervised.encoder import Encoder
+from hookreg.components.self_supervised.method import ViewLoss
+from hookreg.config import self_supervised
 from hookreg.config.components import Component, check_target
 from hookreg.config.imports import locate
 from hookreg.config.notices import can_sync_bn, has_decay, inactive_keys
@@ -23,7 +26,8 @@ from hookreg.core.errors import ConfigError
 from hookreg.core.hook import Hook
 from hookreg.core.modules import unwrap
 from hookreg.core.ordering import order_hooks
-from hookreg.core.task import Meter, Task
+from hookreg.core.protocols import Meter
+from hookreg.core.task import Task
 from hookreg.engine.data import is_dataset, is_indexable
 from hookreg.engine.ranks.group import join
 
@@ -57,7 +61,13 @@ def build_task(
             given.add(name)
     _check_given(model, loss, optimizer, scheduler)
 
-    config = validate(cfg)
+    config = validate(cfg, loss_is_given=loss is not None)
+    has_views = loss is None and self_supervised.is_self_supervised(config)
+    if has_views and optimizer is not None:
+        raise ConfigError(
+            "This loss puts a head on your model, which your optimizer would lack. Choose one "
+            "with the group OPTIMIZER."
+        )
     untrained = model is None and _required(config.net, "MODEL.NET").built_in
     settings = read_settings(config.values, untrained=untrained)
     device = choose_device(config.values["MACHINE.DEVICE"], model)
@@ -68,7 +78,7 @@ def build_task(
     with rng.preserved():
         rng.seed_host(rng.derive_seed(settings.seed, "data"))
         train_data, test_data, notices = _data(config, train_data, test_data)
-        from_data = {} if model is not None else _sizes(config, train_data)
+        from_data = {} if model is not None else _sizes(config, train_data, has_views)
     if model is None:
         rng.seed_all(settings.seed)
         model = _required(config.net, "MODEL.NET").build(**from_data)
@@ -76,13 +86,23 @@ def build_task(
             rng.seed_all(rng.derive_seed(settings.seed, dist.rank))
     if not isinstance(model, nn.Module):
         raise ConfigError(f"The model must be an nn.Module, and this is a {type(model).__name__}.")
+    built: dict[str, Any] = {"given": sorted(given), "sizes": from_data}
+    if meters is None:
+        unfit = self_supervised.label_meters(config) if has_views else ()
+        chosen = {} if loss is not None else config.meters
+        meters = {name: meter.build() for name, meter in chosen.items() if name not in unfit}
+    if loss is None:
+        loss = _loss(config, task_class)
+    if has_views:
+        assert isinstance(loss, ViewLoss)
+        model = self_supervised.with_head(config, model, loss, train_data, settings.seed)
+        task_class = self_supervised.view_task(config, task_class)
+        built["features"] = model.head.projection[0].in_features
     if config.values["MODEL.SYNC_BN_CONFIG.CONVERT_BN_TO_SYNC_BN"] and can_sync_bn(device):
         model = nn.SyncBatchNorm.convert_sync_batchnorm(model)
     model.to(device)
-    if meters is None:
-        meters = {} if loss is not None else {n: m.build() for n, m in config.meters.items()}
-    if loss is None:
-        loss = _loss(config, task_class)
+    if has_views and isinstance(loss, ViewLoss) and isinstance(model, Encoder):
+        loss.attach(model)
     for part in (loss, *_checked_meters(meters)):
         if isinstance(part, nn.Module):
             part.to(device)
@@ -107,7 +127,7 @@ def build_task(
         config=config.tree,
         hooks=hooks,
         dist=dist,
-        built={"given": sorted(given), "sizes": from_data},
+        built=built,
         notices=[*config.notices, *notices],
     )
 
@@ -171,9 +191,11 @@ def _dataset(config: Config, dataset: Component, split: str) -> Any:
     return dataset.build(split, root=config.values["DATA.ROOT"])
 
 
-def _sizes(config: Config, data: Any) -> dict[str, Any]:
+def _sizes(config: Config, data: Any, has_views: bool) -> dict[str, Any]:
     net = _required(config.net, "MODEL.NET")
     measures = {"input_shape": sizes.input_shape, "num_classes": sizes.num_classes}
+    if has_views:  # the classifier is dropped, and the labels may mean nothing
+        measures["num_classes"] = lambda data: 1
     return {name: measure(data) for name, measure in measures.items() if net.wants(name)}
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from hookreg.config.components import Component, convert_arguments
@@ -13,7 +13,7 @@ from hookreg.config.schema import leaves
 from hookreg.config.signatures import Option, Options, options_of
 from hookreg.config.values import check_options, convert, unknown_key
 from hookreg.core.errors import ConfigError, nearest, similarity, suggest
-from hookreg.core.hook import MANY_RANKS, Hook, Switch, check_hook
+from hookreg.core.hook import MANY_RANKS, Hook, check_hook, switches_of
 from hookreg.core.ordering import as_names, order_hooks
 from hookreg.core.registry import REGISTERED
 
@@ -41,12 +41,18 @@ class HookEntry:
 
 
 def check_entries(
-    entries: Mapping[str, Any], values: Mapping[str, Any], *, world_size: int
+    entries: Mapping[str, Any], values: Mapping[str, Any], *, world_size: int, has_gpu: bool
 ) -> list[HookEntry]:
     """An entry for each hook that is registered or configured. `values` holds the fixed keys."""
     names = sorted(REGISTERED.keys() | entries.keys())
     values = {**values, MANY_RANKS.key: world_size}
-    return [_check_entry(name, entries, values) for name in names]
+    checked = [_check_entry(name, entries, values) for name in names]
+    return [
+        replace(entry, enabled=False, reason=f"{entry.reason}, but the run has no GPU")
+        if entry.enabled and getattr(entry.component.factory, "needs_gpu", False) and not has_gpu
+        else entry
+        for entry in checked
+    ]
 
 
 def _check_entry(name: str, entries: Mapping[str, Any], values: Mapping[str, Any]) -> HookEntry:
@@ -59,20 +65,21 @@ def _check_entry(name: str, entries: Mapping[str, Any], values: Mapping[str, Any
 
     is_own_name = REGISTERED.get(name) is hook_class
     keys = hook_class.config_keys if is_own_name else {}
-    switch = hook_class.config_switch if is_own_name else False
-    if isinstance(switch, Switch):
+    if switches := switches_of(hook_class) if is_own_name else ():
         if "enabled" in spec:
-            raise ConfigError(f"{reason}: this hook is turned on and off by {switch.key}.")
-        enabled = switch.is_on(values[switch.key])
-        value = values[switch.key]
-        reason = f"{switch.key}={value if isinstance(value, str) else json.dumps(value)}"
+            names = " and ".join(switch.key for switch in switches)
+            raise ConfigError(f"{reason}: this hook is turned on and off by {names}.")
+        on = [switch for switch in switches if switch.is_on(values[switch.key])]
+        enabled = bool(on)
+        reason = ", ".join(f"{s.key}={_as_typed(values[s.key])}" for s in on or switches)
     elif "enabled" in spec:
         enabled = convert(reason, spec["enabled"], bool)
         reason = f"{reason}={str(enabled).lower()}"
     elif name in entries:
         enabled, reason = True, key
     else:
-        enabled, reason = switch, f"by default; +{key}={'false' if switch else 'true'} changes that"
+        enabled = is_own_name and hook_class.config_switch is True
+        reason = f"by default; +{key}={_as_typed(not enabled)} changes that"
 
     arguments = {option: value for option, value in spec.items() if option not in _ENTRY_KEYS}
     if moved := arguments.keys() & keys.keys():
@@ -91,6 +98,10 @@ def _check_entry(name: str, entries: Mapping[str, Any], values: Mapping[str, Any
     )
     component = Component(key, hook_class, arguments, built_in=False)
     return HookEntry(name, enabled, reason, component, before, after)
+
+
+def _as_typed(value: object) -> str:
+    return value if isinstance(value, str) else json.dumps(value)
 
 
 def _hook_class(name: str, entry: Any, values: Mapping[str, Any]) -> type[Hook]:

@@ -10,9 +10,11 @@ from typing import Any
 import torch
 from omegaconf import OmegaConf
 
-from hookreg.config.schema import leaves, nest, schema
+from hookreg.config.schema import default_tree, leaves
 from hookreg.config.search_path import CONF
+from hookreg.config.self_supervised import is_self_supervised, label_meters
 from hookreg.config.validation import Config
+from hookreg.core.hook import switches_of
 from hookreg.core.registry import REGISTERED
 from hookreg.engine.ranks.group import world_size
 
@@ -21,7 +23,7 @@ def inactive_keys(
     config: Config, given: Collection[str], device: torch.device, *, has_test_data: bool
 ) -> list[str]:
     """`given` names the arguments of `build_task` that took the config's place."""
-    defaults = dict(leaves(nest({name: key.default for name, key in schema().items()})))
+    defaults = dict(leaves(default_tree()))
     defaults |= _group_defaults()
     changed = [
         key
@@ -59,10 +61,11 @@ def _inactive(
     arguments = [
         f"OPTIMIZER.{n}" for n in config.tree["OPTIMIZER"] if f"OPTIMIZER.{n}" not in values
     ]
+    meters = [f"METERS.{name}" for name in config.meters]
     replaced_by_argument = {
         "model": ["MODEL.NET"],
-        "loss": ["LOSS", "METERS"],
-        "meters": ["METERS"],
+        "loss": ["LOSS", *meters],
+        "meters": meters,
         "optimizer": [*arguments, *decay, "OPTIMIZER.lr_schedule"],
         "scheduler": ["OPTIMIZER.lr_schedule"],
         "train_data": ["DATA.TRAIN.DATASET", "DATA.TEST.DATASET", "DATA.ROOT"],
@@ -74,6 +77,10 @@ def _inactive(
     for argument, prefixes in replaced_by_argument.items():
         if argument in given:
             yield prefixes, f"build_task was given {argument}"
+    if "loss" not in given and is_self_supervised(config):
+        yield [f"METERS.{name}" for name in label_meters(config)], "this loss gives no class scores"
+    else:
+        yield ["MODEL.HEAD", "DATA.TRAIN.VIEWS"], "the loss is not one of the self-supervised ones"
     if world_size() == 1:
         yield ["DDP", "MODEL.SYNC_BN_CONFIG"], "there is one rank"
     if not can_sync_bn(device):
@@ -89,14 +96,21 @@ def _inactive(
         yield ["OPTIMIZER.num_epochs"], "OPTIMIZER.max_iterations sets the length of the run"
     if not has_test_data:
         keys = ["TEST_EVERY_NUM_EPOCH", "TEST_EVERY_NUM_ITERS", "DATA.TEST.BATCHSIZE_PER_REPLICA"]
-        yield keys, "there are no test phases"
+        yield [*keys, "METERS.model_output_mask"], "there are no test phases"
     if values["CHECKPOINT.BEST_METRIC"] is None:
         yield ["CHECKPOINT.BEST_MODE"], "CHECKPOINT.BEST_METRIC is not set"
     if values["TEST_EVERY_NUM_ITERS"] is not None:
         yield ["TEST_EVERY_NUM_EPOCH"], "TEST_EVERY_NUM_ITERS is set"
-    for entry in config.hooks:
-        if not entry.enabled and entry.name in REGISTERED:
-            keys = list(REGISTERED[entry.name].config_keys.values())
+    built_in = [
+        (entry, REGISTERED[entry.name]) for entry in config.hooks if entry.name in REGISTERED
+    ]
+    in_use = {key for entry, hook in built_in if entry.enabled for key in hook.config_keys.values()}
+    for entry, hook in built_in:
+        if not entry.enabled:
+            keys = [key for key in hook.config_keys.values() if key not in in_use]
+            keys += [
+                switch.key for switch in switches_of(hook) if hook.needs_gpu and values[switch.key]
+            ]
             yield keys, f"the hook {entry.name} is off ({entry.reason})"
 
 

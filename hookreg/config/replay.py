@@ -38,6 +38,10 @@ def task_for_dump(dump: dict[str, Any], **parts: Any) -> Task:
         "MACHINE": {"DEVICE": "cpu" if saved["MACHINE"]["DEVICE"] == "cpu" else "auto"},
     }
     config["MODEL"]["NET"] |= {} if parts["model"] is not None else dump["built"]["sizes"]
+    if "features" in dump["built"]:
+        config["MODEL"]["HEAD"] = saved["MODEL"]["HEAD"] | {
+            "in_features": dump["built"]["features"]
+        }
     task = build_task(
         DictConfig(OmegaConf.create(to_yaml(config))), train_data=[torch.zeros(1)], **parts
     )

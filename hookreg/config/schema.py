@@ -9,8 +9,10 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
 
+from hookreg.components.self_supervised.encoder import HeadShape
+from hookreg.components.self_supervised.views import RandomViews
 from hookreg.config.signatures import options_of
-from hookreg.core.hook import Switch
+from hookreg.core.hook import switches_of
 from hookreg.core.registry import REGISTERED
 
 
@@ -18,6 +20,20 @@ from hookreg.core.registry import REGISTERED
 class Key:
     annotation: Any
     default: Any
+
+
+def _keys_of(factory: type, names: Mapping[str, str]) -> dict[str, Key]:
+    """A key for each of the constructor's arguments in `names`."""
+    keys = {}
+    for argument, key in names.items():
+        option = options_of(factory).named[argument]
+        default = list(option.default) if isinstance(option.default, tuple) else option.default
+        keys[key] = Key(option.annotation, default)
+    return keys
+
+
+def _fields(section: str, factory: type) -> dict[str, Key]:
+    return _keys_of(factory, {name: f"{section}.{name}" for name in options_of(factory).named})
 
 
 # A mapping whose keys are checked against the component that it names.
@@ -30,6 +46,7 @@ _LOOP_KEYS = {
     "SEED_VALUE": Key(Annotated[int, Field(ge=0, lt=2**32)], 0),
     "MACHINE.DEVICE": Key(str, "auto"),
     "MODEL.NET": _COMPONENT,
+    **_fields("MODEL.HEAD", HeadShape),
     "MODEL.COMPILE": Key(bool | dict[str, Any], False),
     "MODEL.SYNC_BN_CONFIG.CONVERT_BN_TO_SYNC_BN": Key(bool, False),
     "DATA.ROOT": Key(Path | None, None),
@@ -37,10 +54,10 @@ _LOOP_KEYS = {
     "DATA.TRAIN.DATASET": _COMPONENT,
     "DATA.TRAIN.BATCHSIZE_PER_REPLICA": Key(PositiveInt, 32),
     "DATA.TRAIN.DROP_LAST": Key(bool, False),
+    **_fields("DATA.TRAIN.VIEWS", RandomViews),
     "DATA.TEST.DATASET": Key(dict[str, Any] | None, {}),
     "DATA.TEST.BATCHSIZE_PER_REPLICA": Key(PositiveInt | None, None),
     "LOSS": _COMPONENT,
-    "METERS": _COMPONENT,
     "OPTIMIZER.num_epochs": Key(PositiveInt, 20),
     "OPTIMIZER.max_iterations": Key(PositiveInt | None, None),
     "OPTIMIZER.accumulate_steps": Key(PositiveInt, 1),
@@ -64,21 +81,22 @@ _LOOP_KEYS = {
     "CHECKPOINT.KEEP_LAST": Key(PositiveInt | None, 3),
 }
 
-# Beside their fixed keys, these hold the optimizer's arguments and the hooks' entries.
-OPEN_SECTIONS = ("OPTIMIZER", "HOOKS")
+# Beside their fixed keys, these hold the optimizer's arguments, the hooks and the meters.
+OPEN_SECTIONS = ("OPTIMIZER", "HOOKS", "METERS")
 
 
 def schema() -> dict[str, Key]:
     keys = dict(_LOOP_KEYS)
     for _, hook_class in sorted(REGISTERED.items()):
-        switch = hook_class.config_switch
-        if isinstance(switch, Switch) and switch.default is not None:
-            keys[switch.key] = Key(bool, switch.default)
-        for argument, key in hook_class.config_keys.items():
-            option = options_of(hook_class).named[argument]
-            default = list(option.default) if isinstance(option.default, tuple) else option.default
-            keys[key] = Key(option.annotation, default)
+        for switch in switches_of(hook_class):
+            if switch.default is not None:
+                keys[switch.key] = Key(bool, switch.default)
+        keys |= _keys_of(hook_class, hook_class.config_keys)
     return keys
+
+
+def default_tree() -> dict[str, Any]:
+    return nest({name: key.default for name, key in schema().items()})
 
 
 def sections(keys: Iterable[str]) -> set[str]:

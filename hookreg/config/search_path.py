@@ -21,7 +21,7 @@ from omegaconf.errors import OmegaConfBaseException
 
 import hookreg.hooks
 from hookreg.config.files import read_config_text
-from hookreg.config.schema import nest, schema
+from hookreg.config.schema import default_tree
 from hookreg.config.versions import register_resolver
 from hookreg.core.errors import ConfigError
 
@@ -31,6 +31,23 @@ CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / 
 
 _GLOBAL = "# @package _global_"
 _CONFIG_DIR_PROVIDER = "config-dir"
+# A user's file cannot have one of these names. It takes the place of any other built-in option,
+# because it may be older than that one.
+_RESERVED_FILES = {"hookreg"} | {
+    f"{group}/{option}"
+    for group, options in {
+        "AMP": "fp32 bf16 fp16",
+        "DATA": "custom digits fashion_mnist image_folder",
+        "DDP": "default find_unused",
+        "HOOKS": "debug early_stopping",
+        "LOSS": "cross_entropy custom",
+        "MODEL": "convnet custom mlp",
+        "OPTIMIZER": "adamw custom scaled_adam sgd",
+        "OPTIMIZER/lr_schedule": "constant cosine custom linear multistep",
+        "experiment": "fashion_mnist",
+    }.items()
+    for option in options.split()
+}
 _config_dir: ContextVar[Path | None] = ContextVar("config_dir", default=None)
 
 
@@ -87,7 +104,7 @@ class CheckedFiles(FileConfigSource):
         built_in = built_in.with_name(f"{built_in.name}.yaml")
         if (
             self.provider == _CONFIG_DIR_PROVIDER
-            and built_in.is_file()
+            and config_path.removesuffix(".yaml") in _RESERVED_FILES
             and not built_in.samefile(path)
         ):
             raise ConfigError(
@@ -115,8 +132,7 @@ def _without_stream_name(error: Exception) -> str:
 def install() -> None:
     Plugins.instance().register(CheckedFiles)
     Plugins.instance().register(HookregSearchPath)
-    defaults = nest({name: key.default for name, key in schema().items()})
-    ConfigStore.instance().store("hookreg_defaults", defaults, provider="hookreg")
+    ConfigStore.instance().store("hookreg_defaults", default_tree(), provider="hookreg")
     register_resolver("hookreg.folder", _folder, replace=True)
 
 

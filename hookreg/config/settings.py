@@ -12,6 +12,7 @@ from hydra.core.hydra_config import HydraConfig
 from hydra.types import RunMode
 from torch import nn
 
+from hookreg.config.schema import default_tree
 from hookreg.config.validation import ranks_asked_for
 from hookreg.core.errors import ConfigError
 from hookreg.core.settings import Settings
@@ -56,6 +57,7 @@ def read_settings(values: Mapping[str, Any], *, untrained: bool) -> Settings:
         run_folder=folder,
         init_from=init_from,
         keep_last=values["CHECKPOINT.KEEP_LAST"],
+        defaults=default_tree(),
     )
 
 

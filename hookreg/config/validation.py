@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, is_dataclass
 from typing import Any
 
+import torch
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
@@ -45,7 +46,7 @@ class Config:
     notices: list[str]
 
 
-def validate(cfg: DictConfig) -> Config:
+def validate(cfg: DictConfig, *, loss_is_given: bool = False) -> Config:
     tree = _resolve(cfg)
     for entry in convert("IMPORTS", tree.get("IMPORTS", []), list[str]):
         import_entry(entry)
@@ -71,9 +72,12 @@ def validate(cfg: DictConfig) -> Config:
         loss=_check_loss(values["LOSS"]),
         optimizer=_check_optimizer(extras["OPTIMIZER"], keys),
         schedule=_check_schedule(values["OPTIMIZER.lr_schedule"]),
-        meters=_check_meters(values["METERS"]),
+        meters=_check_meters(extras["METERS"]),
         hooks=check_entries(
-            extras["HOOKS"], values, world_size=max(world_size(), ranks_asked_for(values))
+            extras["HOOKS"],
+            values | {"LOSS.name": None if loss_is_given else values["LOSS"].get("name")},
+            world_size=max(world_size(), ranks_asked_for(values)),
+            has_gpu=_has_gpu(values["MACHINE.DEVICE"]),
         ),
         notices=notices,
     )
@@ -81,6 +85,10 @@ def validate(cfg: DictConfig) -> Config:
 
 def ranks_asked_for(values: Mapping[str, Any]) -> int:
     return int(values["DISTRIBUTED.NUM_NODES"] * values["DISTRIBUTED.NUM_PROC_PER_NODE"])
+
+
+def _has_gpu(device: str) -> bool:
+    return device.startswith("cuda") or (device == "auto" and torch.cuda.is_available())
 
 
 def _resolve(cfg: DictConfig) -> dict[str, Any]:
@@ -200,6 +208,8 @@ def _check_meters(section: Mapping[str, Any]) -> dict[str, Component]:
     for name, entry in section.items():
         key = f"METERS.{name}"
         check_meter_name(name)
+        if isinstance(entry, bool) and entry:
+            raise ConfigError(unknown_key(key, (k for k in schema() if k.startswith("METERS."))))
         spec = convert(key, entry or {}, dict[str, Any])
         if meter := check_component(key, spec, METERS, custom=f"'~{key}'"):
             meters[name] = meter

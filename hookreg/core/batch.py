@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
+import copy
+from collections import UserDict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, fields, is_dataclass
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map
+
+from hookreg.core.errors import ConfigError
 
 
 @dataclass(slots=True)
@@ -44,6 +48,23 @@ def named_tensors(value: object, path: str = "") -> Iterator[tuple[str, Tensor]]
             yield from named_tensors(getattr(value, member.name), f"{path}.{member.name}")
 
 
+def batch_part(batch: Any, key: Literal["input", "target"]) -> Any:
+    if isinstance(batch, list | tuple):
+        if len(batch) == 2:
+            return batch[key == "target"]
+        found = f"{len(batch)} items"
+    elif isinstance(batch, Mapping):
+        if key in batch:
+            return batch[key]
+        found = f"the keys {list(batch)}"
+    else:
+        found = f"a {type(batch).__name__}"
+    raise ConfigError(
+        f"A batch is (input, target) or {{'input': ..., 'target': ...}}, but the data gave {found}."
+        " For other batches, override Task.forward and Task.compute_loss."
+    )
+
+
 def count_samples(batch: object) -> int | None:
     """The length of the batch's input, or else of its first tensor."""
     first = batch
@@ -54,6 +75,11 @@ def count_samples(batch: object) -> int | None:
     if isinstance(first, Tensor) and first.ndim:
         return first.shape[0]
     return next((tensor.shape[0] for _, tensor in named_tensors(batch) if tensor.ndim), None)
+
+
+def own_copy(sample: Any) -> Any:
+    """For one run of the model, because batch.pop("labels") must not take them from a second."""
+    return copy.copy(sample) if isinstance(sample, dict | UserDict) else sample
 
 
 def to_device(batch: Any, device: torch.device) -> Any:

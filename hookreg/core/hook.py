@@ -59,9 +59,15 @@ class Hook:
     rank_local: bool = False
 
     # Provisional, for a hook that is configured outside HOOKS.<name>: what turns it on (True is
-    # "on unless disabled"), and the config key of each constructor argument that has one.
-    config_switch: ClassVar[Switch | bool] = False
+    # "on unless disabled"; of several, any), and the config key of each constructor argument that
+    # has one.
+    config_switch: ClassVar[Switch | tuple[Switch, ...] | bool] = False
     config_keys: ClassVar[Mapping[str, str]] = {}
+    # Provisional: the config leaves the hook off in a run with no GPU.
+    needs_gpu: ClassVar[bool] = False
+    # Provisional: if set, `state_dict` is the same on all ranks, and is saved once under this name
+    # at the top of a checkpoint.
+    checkpoint_entry: str | None = None
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
@@ -114,6 +120,11 @@ class Hook:
 
 
 EVENTS = tuple(name for name in vars(Hook) if name.startswith("on_"))
+
+
+def switches_of(hook_class: type[Hook]) -> tuple[Switch, ...]:
+    switch = hook_class.config_switch
+    return () if isinstance(switch, bool) else (switch,) if isinstance(switch, Switch) else switch
 
 
 def handles(hook: Hook | type[Hook], method: str) -> bool:

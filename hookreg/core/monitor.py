@@ -26,14 +26,15 @@ class Monitor:
         if self.mode != "auto":
             return
         set_mode = f"set {self._mode_key} to min or max"
+        meters = task.meters | {name: meter for name, (meter, _) in task.hook_meters.items()}
         if self.metric.partition(".")[0] == "loss":
             self.mode = "min"
-        elif self.metric not in task.meters:
+        elif self.metric not in meters:
             raise ConfigError(
                 f"{self._metric_key}: there is no metric {self.metric}. "
-                f"{suggest(self.metric, ['loss', *task.meters])} If a hook logs it, {set_mode}."
+                f"{suggest(self.metric, ['loss', *meters])} If a hook logs it, {set_mode}."
             )
-        elif (higher := getattr(task.meters[self.metric], "higher_is_better", None)) is not None:
+        elif (higher := getattr(meters[self.metric], "higher_is_better", None)) is not None:
             self.mode = "max" if higher else "min"
         else:
             raise ConfigError(f"The meter {self.metric} has no higher_is_better, so {set_mode}.")

@@ -15,6 +15,8 @@ HookClass = TypeVar("HookClass", bound=type[Hook])
 
 _hooks: dict[str, type[Hook]] = {}
 REGISTERED: Mapping[str, type[Hook]] = MappingProxyType(_hooks)
+# Built-in hooks that a user's may be older than. They give up their name for hookreg_<name>.
+YIELDING: set[type[Hook]] = set()
 
 
 def register_hook(name: str) -> Callable[[HookClass], HookClass]:
@@ -30,6 +32,8 @@ def register_hook(name: str) -> Callable[[HookClass], HookClass]:
             raise ConfigError(f"The hook {name} must be a subclass of hookreg.Hook.")
         check_hook(hook_class)
         first = _hooks.get(name, hook_class)
+        if first in YIELDING and first is not hook_class:
+            _hooks[f"hookreg_{name}"], first = first, hook_class
         # The same origin is a notebook cell run again, or a reloaded module.
         if _origin(first) != _origin(hook_class):
             raise ConfigError(

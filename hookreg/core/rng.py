@@ -66,6 +66,17 @@ def seed_host(seed: int) -> None:
     np.random.seed(seed)
 
 
+def seed_device(seed: int, device: torch.device) -> None:
+    """Just the generators that `preserved(device)` puts back."""
+    seed_host(seed)
+    if device.type != "cpu":
+        set_state(torch_state(CPU) | {device.type: _fresh_state(seed, device)}, device)
+
+
+def _fresh_state(seed: int, device: torch.device) -> torch.Tensor:
+    return torch.Generator(device).manual_seed(seed).get_state()
+
+
 def seed_all(seed: int) -> None:
     torch.manual_seed(seed)
     seed_host(seed)

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -28,3 +30,4 @@ class Settings:
     run_folder: Path | None
     init_from: Path | None
     keep_last: int | None
+    defaults: Mapping[str, Any]  # of the config

@@ -6,17 +6,19 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
 
-from hookreg.core.batch import LastBatch, count_samples
+from hookreg.core.batch import LastBatch, batch_part, count_samples
 from hookreg.core.collectives import Collectives
 from hookreg.core.errors import ConfigError
 from hookreg.core.gradients import measure_gradients
 from hookreg.core.incident import Incident
 from hookreg.core.modules import plain_name
+from hookreg.core.protocols import Meter, Services
+from hookreg.core.sections import Sections
 from hookreg.core.settings import Settings
 
 if TYPE_CHECKING:
@@ -24,35 +26,6 @@ if TYPE_CHECKING:
 
 # Fields that place a line in the logs, and so cannot be logged as values.
 POSITION_FIELDS = ("phase", "phase_idx", "train_phase_idx", "iteration", "batches")
-
-
-class Meter(Protocol):
-    """The part of torchmetrics' interface that the loop uses."""
-
-    def update(self, output: Any, target: Any, /) -> object: ...
-    def compute(self) -> Any: ...
-    def reset(self) -> object: ...
-
-
-class Services(Protocol):
-    """Provisional: what the engine does for hooks, beyond the methods of `Task`."""
-
-    def report(self, incident: Incident) -> None: ...
-
-    def write_checkpoint(self, *, best: bool = False) -> None:
-        """Save now if this is a safe point, and otherwise at the next one."""
-
-    def save_when_finished(self) -> None:
-        """Save whatever is unsaved when training finishes or is asked to stop."""
-
-    def step_is_open(self) -> bool:
-        """Whether a step has begun, and can still be skipped."""
-
-    def skip_step(self) -> None:
-        """Skip the open step as a matter of course, with no incident."""
-
-    def step_rewound(self) -> AbstractContextManager[None]:
-        """The model as it was when the open step began. What is run inside leaves no trace."""
 
 
 class Task:
@@ -123,6 +96,14 @@ class Task:
 
         self.metrics: dict[str, Any] = {}
         self.logged: dict[str, Any] = {}
+        self.ema_model: nn.Module | None = None
+        self.ema_meters: dict[str, Meter] = {}
+
+        # Provisional, for hooks: meters that they feed themselves, each with the phases that it is
+        # for; what meters see in place of an output; and the part of the step that is running.
+        self.hook_meters: dict[str, tuple[Meter, Sequence[str]]] = {}
+        self.meter_filters: list[Callable[[Any], Any]] = []
+        self.sections = Sections()
 
         self.stop_reason: str | None = None
         self.checkpoint_requested = False
@@ -131,13 +112,17 @@ class Task:
 
     # What a subclass overrides.
 
+    def prepare(self, batch: LastBatch) -> Any:
+        """Provisional: the sample to run, made once from the one that has come to the device."""
+        return batch.sample
+
     def forward(self, batch: Any) -> Any:
         """Run the model on a batch."""
-        return self.model(_part(batch, "input", 0))
+        return self.model(batch_part(batch, "input"))
 
     def compute_loss(self, output: Any, batch: Any) -> Tensor | Mapping[str, Any]:
         """The mean loss of a batch, or a mapping with it under `loss`."""
-        loss: Tensor = self.loss(output, _part(batch, "target", 1))
+        loss: Tensor = self.loss(output, batch_part(batch, "target"))
         return loss
 
     def batch_target(self, batch: Any) -> Any:
@@ -204,6 +189,14 @@ class Task:
             return nullcontext()
         return torch.autocast(self.device.type, dtype, cache_enabled=cache_enabled)
 
+    def update_meters(self, meters: Mapping[str, Meter], output: Any, target: Any) -> None:
+        with torch.no_grad():
+            output = output.detach() if isinstance(output, Tensor) else output
+            for change in self.meter_filters:
+                output = change(output)
+            for meter in meters.values():
+                meter.update(output, target)
+
     def scaled(self, loss: Tensor, weight: float, total_weight: float) -> Tensor:
         """A batch's loss as its share of the step's, times the loss scale."""
         if self.loss_scale is not None:
@@ -246,20 +239,3 @@ class Task:
     def report(self, incident: Incident) -> None:
         """Record the incident and carry out its action."""
         self.services.report(incident)
-
-
-def _part(batch: Any, key: str, index: int) -> Any:
-    if isinstance(batch, list | tuple):
-        if len(batch) == 2:
-            return batch[index]
-        found = f"{len(batch)} items"
-    elif isinstance(batch, Mapping):
-        if key in batch:
-            return batch[key]
-        found = f"the keys {list(batch)}"
-    else:
-        found = f"a {type(batch).__name__}"
-    raise ConfigError(
-        f"A batch is (input, target) or {{'input': ..., 'target': ...}}, but the data gave {found}."
-        " For other batches, override Task.forward and Task.compute_loss."
-    )

@@ -28,13 +28,18 @@ class Dispatcher:
     def fire(
         self, event: str, *arguments: object, is_last: Callable[[Hook], bool] | None = None
     ) -> None:
-        task = self.task
+        task, sections = self.task, self.task.sections
         for hook, handler in self._handlers[event]:
+            outer = sections.current if sections.listeners else None
+            if outer is not None:
+                sections.enter(f"hook {hook.name}")
             try:
                 handler(task, *arguments)
             except Exception as error:
                 error.add_note(self.whereabouts(hook, event))
                 raise
+            if outer is not None:
+                sections.enter(outer)
             if hook.stage is Stage.MODIFY:
                 task.measured_norms = None
             if is_last is not None and is_last(hook):

@@ -4,14 +4,18 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
+from typing import Literal
 
 from hookreg.core.errors import ConfigError
 from hookreg.core.hook import Hook
 from hookreg.core.incident import Incident
 from hookreg.core.log import log
+from hookreg.core.protocols import Samples
+from hookreg.core.sections import Sections
 from hookreg.core.task import Task
 from hookreg.engine.checkpoints.keeper import CheckpointKeeper
 from hookreg.engine.data import make_feed
+from hookreg.engine.data.indexed import IndexedSamples
 from hookreg.engine.dispatch import Dispatcher
 from hookreg.engine.incidents import IncidentDesk, RollbackRequested
 from hookreg.engine.modes import Modes
@@ -43,7 +47,7 @@ class Engine:
         self.incidents = IncidentDesk(self.hooks)
         self.agreement = Agreement(task, job, self.incidents, signals)
         self.update = GuardedUpdate(self.hooks, self.incidents, self.agreement)
-        self.tally = Tally(task.meters, task.device, job)
+        self.tally = Tally(task, job)
         self.modes = Modes(task.base_model, task.loss)
         self.feeds = {"train": make_feed(task, task.train_data, train=True)}
         if task.test_data is not None:
@@ -56,6 +60,8 @@ class Engine:
         self._save_config: Callable[[], None] | None = save_config
         task.services = self
         task.stop_reason = None
+        task.hook_meters, task.meter_filters, task.sections = {}, [], Sections()
+        task.ema_model, task.ema_meters = None, {}
 
     # The services that hooks see.
 
@@ -73,6 +79,12 @@ class Engine:
 
     def step_is_open(self) -> bool:
         return self.incidents.step_is_open
+
+    def step_is_vetoed(self) -> bool:
+        return self.incidents.vetoed()
+
+    def samples(self, split: Literal["train", "test"], *, needed_by: str) -> Samples:
+        return IndexedSamples(self.task, split, needed_by)
 
     def skip_step(self) -> None:
         self.incidents.skip_step()

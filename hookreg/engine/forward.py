@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import copy
 import math
-from collections import UserDict
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,28 +10,34 @@ import torch
 from torch import Tensor
 
 from hookreg.core import rng
-from hookreg.core.batch import LastBatch, to_device
+from hookreg.core.batch import LastBatch, own_copy, to_device
 from hookreg.core.losses import split_loss
+from hookreg.core.sections import OTHER
 from hookreg.engine.engine import Engine
 
 
 def forward(engine: Engine, batch: LastBatch) -> Tensor:
     """Run the model, the loss and the meters, with their events."""
     task = engine.task
+    task.sections.enter("data")
     if task.device.type != "cpu":
         batch.sample = to_device(batch.sample, task.device)
+    batch.sample = task.prepare(batch)
     batch.target = task.batch_target(batch.sample)
     batch.random = rng.torch_state(task.device)
     task.last_batch = batch
-    # A copy, because batch.pop("labels") must not take them from a second run.
-    sample = copy.copy(batch.sample) if isinstance(batch.sample, dict | UserDict) else batch.sample
+    sample = own_copy(batch.sample)
+    task.sections.enter("forward")
     with task.autocast():
         batch.model_output = task.forward(sample)
         engine.fire("on_forward")
+        task.sections.enter("loss")
         loss = _loss(engine, batch, sample)
     batch.loss = loss.detach()
-    if not (batch.is_filler or engine.incidents.vetoed()):
-        engine.tally.measure(batch)
+    if task.meters and not (batch.is_filler or engine.incidents.vetoed()):
+        task.sections.enter("meters")
+        task.update_meters(task.meters, batch.model_output, batch.target)
+    task.sections.enter(OTHER)
     engine.fire("on_loss_and_meter")
     return loss
 

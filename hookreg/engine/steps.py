@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, NoReturn
 
 from hookreg.core import rng
 from hookreg.core.batch import LastBatch
+from hookreg.core.sections import OTHER
 from hookreg.engine.data.feed import Feed
 from hookreg.engine.ranks.sharing import LoaderLost, StepSharing
 
@@ -65,6 +66,7 @@ class Steps:
     def _fetch(self, feed: Feed) -> list[LastBatch]:
         engine, task = self.engine, self.task
         sharing = self._sharing if task.train else None
+        task.sections.enter("data")
         try:
             batches = feed.take(task.settings.accumulate_steps if task.train else 1)
         except Exception:
@@ -74,6 +76,7 @@ class Steps:
             if not task.train:
                 return []
             self._give_up_step(sharing)
+        task.sections.enter(OTHER)
         for batch in batches:
             batch.weight = float(task.batch_weight(batch.sample))
         return sharing.share(batches) if sharing else batches

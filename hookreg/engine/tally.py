@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from hookreg.core.batch import LastBatch, count_samples, to_device
+from hookreg.core.errors import ConfigError
 from hookreg.core.gradients import read
-from hookreg.core.task import Meter
+from hookreg.core.task import Task
 from hookreg.engine.meter_state import load_meter, meter_state
 from hookreg.engine.ranks.job import Job
 from hookreg.engine.ranks.meters import combine, prepare_for_ranks
@@ -20,20 +20,24 @@ _READ_EVERY = 256
 
 
 class Tally:
-    def __init__(self, meters: Mapping[str, Meter], device: torch.device, job: Job) -> None:
+    def __init__(self, task: Task, job: Job) -> None:
+        self.task = task
         self.job = job
-        for name, meter in meters.items() if job.world_size > 1 else ():
-            prepare_for_ranks(name, meter)
-        self.meters = meters
-        self.device = device
         self._marked: dict[str, Any] = {}
         self.reset()
 
     def reset(self) -> None:
+        task = self.task
+        of_hooks = {n: meter for n, (meter, when) in task.hook_meters.items() if task.phase in when}
+        if clashes := of_hooks.keys() & task.meters.keys():
+            raise ConfigError(f"A hook logs {min(clashes)}. Give your meter another name.")
+        self.meters = task.meters | of_hooks
         self.samples = 0
         self._sums: dict[str, tuple[float, float]] = {}
         self._unread: list[tuple[str, Tensor, float]] = []
-        for meter in self.meters.values():
+        for name, meter in self.meters.items():
+            if self.job.world_size > 1:
+                prepare_for_ranks(name, meter)
             meter.reset()
 
     def mark(self) -> None:
@@ -43,14 +47,6 @@ class Tally:
     def undo(self) -> None:
         for name, state in self._marked.items():
             load_meter(self.meters[name], state)
-
-    def measure(self, batch: LastBatch) -> None:
-        with torch.no_grad():
-            output = batch.model_output
-            for meter in self.meters.values():
-                meter.update(
-                    output.detach() if isinstance(output, Tensor) else output, batch.target
-                )
 
     def count(self, batches: Sequence[LastBatch]) -> None:
         """Add the losses of a step that stands."""
@@ -77,7 +73,7 @@ class Tally:
         results.update((name, total / weight) for name, (total, weight) in totals["sums"].items())
         for name, meter in self.meters.items():
             if self.job.world_size > 1:
-                combine(meter, self.job, self.device)
+                combine(meter, self.job, self.task.device)
             results.update(_flatten(name, meter.compute() if totals["sums"] else float("nan")))
         return results
 
@@ -89,7 +85,7 @@ class Tally:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.samples, self._sums = state["samples"], dict(state["sums"])
         for name in self.meters.keys() & state["meters"].keys():
-            load_meter(self.meters[name], to_device(state["meters"][name], self.device))
+            load_meter(self.meters[name], to_device(state["meters"][name], self.task.device))
 
 
 def add_up(tallies: Sequence[Mapping[str, Any]]) -> dict[str, Any]:

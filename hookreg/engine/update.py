@@ -13,6 +13,7 @@ from hookreg.core.batch import LastBatch
 from hookreg.core.buffers import BufferSnapshot
 from hookreg.core.errors import ConfigError
 from hookreg.core.hook import Hook, handles
+from hookreg.core.sections import OTHER
 from hookreg.engine.dispatch import Dispatcher
 from hookreg.engine.incidents import IncidentDesk
 from hookreg.engine.ranks.agreement import Agreement, Meeting
@@ -65,6 +66,7 @@ class GuardedUpdate:
             parameter.grad = None
 
     def backward(self, loss: Tensor, batch: LastBatch) -> None:
+        self.task.sections.enter("backward")
         if self.replicas:
             self.replicas.backward(loss, batch)
         # A batch of no weight has the mean of nothing as its loss.
@@ -85,6 +87,7 @@ class GuardedUpdate:
         correction = self._hear_ranks(self.replicas) if self.replicas else 1.0
         if self._weight and not self.incidents.vetoed():
             self.unscale(correction)
+            self.task.sections.enter(OTHER)
             self._objections_seen = 0
             self.hooks.fire("on_backward", is_last=self._ends_objections)
         return self.incidents.close_step() and self._weight > 0
@@ -131,6 +134,7 @@ class GuardedUpdate:
 
     def apply(self, reevaluate: Callable[[], float]) -> None:
         task = self.task
+        task.sections.enter("optimizer")
         if self._needs_closure:
             # The first value that such an optimizer asks for is the one that the hooks have seen.
             known = [task.step_loss]
@@ -141,3 +145,4 @@ class GuardedUpdate:
         if task.scheduler is not None and not isinstance(task.scheduler, ReduceLROnPlateau):
             task.scheduler.step()
         task.updates += 1
+        task.sections.enter(OTHER)

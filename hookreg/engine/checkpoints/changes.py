@@ -8,8 +8,12 @@ from typing import Any
 from hookreg.core.errors import ConfigError
 
 
-def config_changes(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[str]:
-    was, now = dict(_leaves(old)), dict(_leaves(new))
+def config_changes(
+    old: Mapping[str, Any], new: Mapping[str, Any], defaults: Mapping[str, Any]
+) -> list[str]:
+    now = dict(_leaves(new))
+    # A key that a later hookreg has added is no change while it has its default.
+    was = {key: x for key, x in _leaves(defaults) if now.get(key) == x} | dict(_leaves(old))
     return [
         f"{key}: {was.get(key, 'unset')} -> {now.get(key, 'unset')}"
         for key in sorted(was.keys() | now.keys())

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any, cast
 
 from torch import nn
 
@@ -14,10 +15,13 @@ from hookreg.core.tensor_files import CorruptFile, read_tensors
 from hookreg.core.weights import describe, load_weights, misfits, plain_state_dict
 
 
-def init_from(model: nn.Module, path: Path, *, need_all: bool) -> None:
-    """Take the weights that fit. The rest, such as a new head, keep their initial values."""
+def init_from(model: nn.Module, path: Path, *, need_all: bool) -> Mapping[str, Any]:
+    """Take the weights that fit, and return the whole file.
+
+    The rest, such as a new head, keep their initial values.
+    """
     try:
-        content = read_tensors(path)
+        content = whole = read_tensors(path)
     except CorruptFile as error:
         raise ConfigError(f"CHECKPOINT.INIT_FROM: {path} cannot be used: {error}.") from error
     for wrapper in ("model", "state_dict"):
@@ -36,3 +40,4 @@ def init_from(model: nn.Module, path: Path, *, need_all: bool) -> None:
     log.info("Took the weights from %s.", path)
     if problems:
         log.warning("Not taken from %s: %s.", path, describe(problems))
+    return cast(Mapping[str, Any], whole)

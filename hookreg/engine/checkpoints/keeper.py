@@ -104,17 +104,21 @@ class CheckpointKeeper:
         elif task.phase_idx >= 0:
             raise ConfigError("This task has run and left no checkpoint. Build a new one.")
         elif settings.init_from is not None:
-            init_from(task.base_model, settings.init_from, need_all=settings.test_only)
+            content = init_from(task.base_model, settings.init_from, need_all=settings.test_only)
+            if settings.test_only and "format_version" in content:
+                self.state.restore_hooks(self.state.shared_hook_states(content))
         elif settings.test_only:
             log.warning("There is no checkpoint, so the model is tested as it was built.")
         self._settings_before_start = self.state.optimizer.settings()
 
     def _restore(self, checkpoint: Checkpoint) -> None:
         task, state = self.task, checkpoint.state
-        changes = config_changes(state["config"], task.config)
+        changes = config_changes(state["config"], task.config, task.settings.defaults)
         try:
             if task.settings.test_only:
                 self.state.restore_model(state)
+                self.state.restore_loss(state)
+                self.state.restore_hooks(self.state.shared_hook_states(state))
                 task.in_phase = False
                 log.info("Testing %s.", checkpoint.path)
                 return
@@ -157,7 +161,7 @@ class CheckpointKeeper:
         """Hooks set an open phase up again, and whatever that does to saved state is taken back."""
         self.state.flags.restore(state["flags"])
         if self.task.in_phase:
-            hook_states = copy.deepcopy(self.state.capture_hooks())
+            hook_states = copy.deepcopy(self.state.capture_hooks(shared_too=True))
             self.engine.phases.enter()
             self.state.optimizer.add_groups(state)
             self.state.restore(state)

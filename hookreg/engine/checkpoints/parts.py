@@ -13,20 +13,15 @@ Part = dict[str, Any]
 
 
 def without_repeats(parts: Sequence[Part]) -> list[Part]:
-    """A hook's state is kept for another rank only where it differs from rank 0's."""
+    """What another rank has in common with rank 0 takes no room of its own in the file."""
     first, *others = parts
-    return [
-        first,
-        *(
-            part
-            | {
-                "hooks": {
-                    n: x for n, x in part["hooks"].items() if not _same(x, first["hooks"].get(n))
-                }
-            }
-            for part in others
-        ),
-    ]
+
+    def lean(part: Part) -> Part:
+        hooks = {n: x for n, x in part["hooks"].items() if not _same(x, first["hooks"].get(n))}
+        alike = {n: x for n, x in first["loss"].items() if _same(x, part["loss"].get(n))}
+        return part | {"hooks": hooks, "loss": part["loss"] | alike}
+
+    return [first, *map(lean, others)]
 
 
 def _same(first: Any, second: Any) -> bool:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from torch import nn
@@ -50,6 +51,11 @@ class RunState:
             "config": task.config,
             "flags": self.flags.capture(),
             "expected_weight": replicas and replicas.expected_weight,
+            **{
+                hook.checkpoint_entry: self._capture_hook(hook)
+                for hook in self.engine.hooks.hooks
+                if hook.checkpoint_entry is not None
+            },
         }
 
     def capture_own(self) -> dict[str, Any]:
@@ -69,12 +75,15 @@ class RunState:
             "held_random": held,
         }
 
-    def capture_hooks(self) -> dict[str, Any]:
+    def capture_hooks(self, *, shared_too: bool = False) -> dict[str, Any]:
         return {
-            hook.name: portable(self._call(hook, "state_dict"), f"The hook {hook.name}")
+            hook.name: self._capture_hook(hook)
             for hook in self.engine.hooks.hooks
-            if handles(hook, "state_dict")
+            if handles(hook, "state_dict") and (shared_too or hook.checkpoint_entry is None)
         }
+
+    def _capture_hook(self, hook: Hook) -> Any:
+        return portable(self._call(hook, "state_dict"), f"The hook {hook.name}")
 
     def _capture_tally(self) -> dict[str, Any]:
         state = self.engine.tally.state_dict()
@@ -101,10 +110,8 @@ class RunState:
         task.metrics, task.batches = dict(state["metrics"]), own["batches"]
         if engine.update.replicas is not None:
             engine.update.replicas.expected_weight = state["expected_weight"] or 1.0
-        if isinstance(task.loss, nn.Module):
-            if problems := misfits(task.loss, own["loss"]):
-                raise ConfigError(f"the loss has changed: {describe(problems)}")
-            load_weights(task.loss, own["loss"])
+        if problems := self.restore_loss(state):
+            raise ConfigError(f"the loss has changed: {describe(problems)}")
         for name in sorted(engine.feeds.keys() & own["data"].keys()):
             engine.feeds[name].load_state_dict(own["data"][name])
         if own["tally"] is not None:
@@ -112,6 +119,19 @@ class RunState:
         if task.phase not in engine.feeds:  # it was saved in a test phase, and there are no more
             task.in_phase = False
         return changes
+
+    def restore_loss(self, state: dict[str, Any]) -> dict[str, str]:
+        """Returns what does not fit, and in that case restores nothing."""
+        loss, saved = self.task.loss, self.own_part(state)["loss"]
+        if not isinstance(loss, nn.Module):
+            return {}
+        if not (problems := misfits(loss, saved)):
+            load_weights(loss, saved)
+        return problems
+
+    def shared_hook_states(self, state: Mapping[str, Any]) -> dict[str, Any]:
+        entries = {hook.name: hook.checkpoint_entry for hook in self.engine.hooks.hooks}
+        return {name: state[entry] for name, entry in entries.items() if entry and entry in state}
 
     def restore_hooks(self, states: dict[str, Any]) -> None:
         for hook in self.engine.hooks.hooks:
@@ -154,7 +174,8 @@ class RunState:
             log.warning("This resume may not be bit-identical. %s", doubt)
 
     def own_part(self, state: dict[str, Any]) -> dict[str, Any]:
-        return part_of(state, self.task.rank, self.task.world_size)
+        part = part_of(state, self.task.rank, self.task.world_size)
+        return part | {"hooks": part["hooks"] | self.shared_hook_states(state)}
 
     def _call(self, hook: Hook, method: str, *arguments: object) -> Any:
         try:

@@ -22,17 +22,7 @@ def is_indexable(data: Any) -> bool:
 
 
 def make_feed(task: Task, data: Any, *, train: bool) -> Feed:
-    settings = task.settings
-    loading = Loading(
-        train=train,
-        batch_size=settings.train_batch_size if train else settings.test_batch_size,
-        drop_last=train and settings.drop_last,
-        num_workers=settings.num_workers,
-        seed=settings.seed,
-        pin_memory=task.device.type == "cuda",
-        rank=task.rank,
-        world_size=task.world_size,
-    )
+    loading = Loading.of(task, train=train)
     if is_indexable(data):
         return SampledFeed(data, loading)
     loader = SeededStream(data, loading) if isinstance(data, IterableDataset) else data

@@ -6,7 +6,7 @@ its first sample. So any position can be taken up at once, with any number of wo
 
 from __future__ import annotations
 
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,6 +17,7 @@ from torch.utils.data import DataLoader, Dataset, Subset, TensorDataset, default
 from hookreg.core import rng
 from hookreg.core.batch import LastBatch
 from hookreg.core.errors import ConfigError
+from hookreg.core.task import Task
 from hookreg.engine.data.feed import Feed, private_generator_doubts, set_epoch
 
 
@@ -30,6 +31,20 @@ class Loading:
     pin_memory: bool
     rank: int
     world_size: int
+
+    @classmethod
+    def of(cls, task: Task, *, train: bool) -> Loading:
+        settings = task.settings
+        return cls(
+            train=train,
+            batch_size=settings.train_batch_size if train else settings.test_batch_size,
+            drop_last=train and settings.drop_last,
+            num_workers=settings.num_workers,
+            seed=settings.seed,
+            pin_memory=task.device.type == "cuda",
+            rank=task.rank,
+            world_size=task.world_size,
+        )
 
     def epoch_seed(self, epoch: int) -> int:
         """Test data is the same in every pass."""
@@ -63,32 +78,9 @@ class SampledFeed(Feed):
             batches = tuple(
                 x.tensor_split(self._takers(len(x)))[self.loading.rank] for x in batches
             )
-        for indices, sample in zip(batches, self._fetch(batches, seed), strict=True):
-            if isinstance(sample, ConfigError):
-                raise sample
+        samples = fetch(self.dataset, batches, seed, self.loading)
+        for indices, sample in zip(batches, samples, strict=True):
             yield LastBatch(sample, indices=indices.tolist())
-
-    def _fetch(self, batches: Sequence[Tensor], seed: int) -> Iterator[Any]:
-        seeded = _SeededBatches(self.dataset, batches, seed)
-        if in_memory := _as_tensors(self.dataset):
-            tensors, rows = in_memory
-            for indices in batches:
-                chosen = indices if rows is None else rows[indices]
-                yield [tensor.index_select(0, chosen.to(tensor.device)) for tensor in tensors]
-        elif self.loading.num_workers:
-            yield from DataLoader(
-                seeded,
-                batch_size=None,
-                collate_fn=_unchanged,
-                num_workers=self.loading.num_workers,
-                pin_memory=self.loading.pin_memory,
-                generator=torch.Generator(),  # or it would draw from the global one
-            )
-        else:
-            for index in range(len(seeded)):
-                with rng.preserved():
-                    sample = seeded[index]
-                yield sample
 
     def advance(self, batches: Sequence[LastBatch]) -> None:
         self.position = min(self.position + len(batches) * self._stride, len(self.dataset))
@@ -116,11 +108,51 @@ class SampledFeed(Feed):
         return private_generator_doubts(self.dataset)
 
 
+def fetch(
+    dataset: Any,
+    batches: Sequence[Tensor],
+    seed: int,
+    loading: Loading,
+    collate: Callable[[Any], Any] = default_collate,
+) -> Iterator[Any]:
+    """A batch for each tensor of indices."""
+    if collate is default_collate and (in_memory := _as_tensors(dataset)):
+        tensors, rows = in_memory
+        for indices in batches:
+            chosen = indices if rows is None else rows[indices]
+            yield [tensor.index_select(0, chosen.to(tensor.device)) for tensor in tensors]
+        return
+    seeded = _SeededBatches(dataset, batches, seed, collate)
+    for sample in _from_workers(seeded, loading) if loading.num_workers else _in_process(seeded):
+        if isinstance(sample, ConfigError):
+            raise sample
+        yield sample
+
+
+def _from_workers(seeded: _SeededBatches, loading: Loading) -> Iterator[Any]:
+    yield from DataLoader(
+        seeded,
+        batch_size=None,
+        collate_fn=_unchanged,
+        num_workers=loading.num_workers,
+        pin_memory=loading.pin_memory,
+        generator=torch.Generator(),  # or it would draw from the global one
+    )
+
+
+def _in_process(seeded: _SeededBatches) -> Iterator[Any]:
+    for index in range(len(seeded)):
+        with rng.preserved():
+            sample = seeded[index]
+        yield sample
+
+
+@dataclass
 class _SeededBatches(Dataset[Any]):
-    def __init__(self, dataset: Any, batches: Sequence[Tensor], seed: int) -> None:
-        self.dataset = dataset
-        self.batches = batches
-        self.seed = seed
+    dataset: Any
+    batches: Sequence[Tensor]
+    seed: int
+    collate: Callable[[Any], Any]
 
     def __len__(self) -> int:
         return len(self.batches)
@@ -130,8 +162,8 @@ class _SeededBatches(Dataset[Any]):
         rng.seed_host(rng.derive_seed(self.seed, indices[0]))
         try:
             if fetch_many := getattr(self.dataset, "__getitems__", None):
-                return default_collate(fetch_many(indices))
-            return default_collate([self.dataset[sample] for sample in indices])
+                return self.collate(fetch_many(indices))
+            return self.collate([self.dataset[sample] for sample in indices])
         except ConfigError as error:
             # Raised in a worker, its short message would be wrapped in a traceback.
             return error

@@ -1,0 +1,4 @@
+# @package _global_
+MODEL:
+  FSDP_CONFIG:
+    FORCE_SYNC_CUDA: true

@@ -1,0 +1,3 @@
+EMA_MODEL:
+  ENABLE_EMA_METERS: true
+  SAVE_EMA_MODEL: true

@@ -1,0 +1,1 @@
+LOG_GPU_STATS: true

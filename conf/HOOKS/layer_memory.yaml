@@ -1,0 +1,4 @@
+# @package _global_
+PROFILING:
+  MEMORY_PROFILING:
+    TRACK_BY_LAYER_MEMORY: true

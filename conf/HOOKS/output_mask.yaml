@@ -1,0 +1,3 @@
+# @package _global_
+METERS:
+  model_output_mask: true

@@ -1,0 +1,4 @@
+# @package _global_
+PROFILING:
+  RUNTIME_PROFILING:
+    USE_PROFILER: true

@@ -1,0 +1,22 @@
+# @package _global_
+# On digits, or add DATA=fashion_mnist or DATA=image_folder with DATA.ROOT=FOLDER.
+defaults:
+  - override /MODEL: pooled_convnet
+  - override /LOSS: moco_loss
+  - override /OPTIMIZER: adamw
+  - override /OPTIMIZER/lr_schedule: cosine
+
+LOG_FREQUENCY: 100
+TEST_EVERY_NUM_EPOCH: 100
+OPTIMIZER:
+  num_epochs: 6
+  lr: 3e-3
+  lr_schedule:
+    warmup_steps: 20
+DATA:
+  TRAIN:
+    BATCHSIZE_PER_REPLICA: 128
+LOSS:
+  moco_loss:
+    queue_size: 1024
+    momentum: 0.99

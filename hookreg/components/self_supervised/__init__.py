@@ -1,0 +1,1 @@
+"""Learning from several views of each image, with no labels."""

@@ -1,0 +1,95 @@
+"""What the self-supervised losses have in common, and the task that feeds them.
+
+A loss only reads its queue, bank or momentum network. Its hook writes to them after an update. So
+a test batch or a skipped step leaves no trace, and a bad step can be run again without hooks.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
+from typing import Annotated, Any, ClassVar, TypedDict
+
+import torch
+from pydantic import Field, NonNegativeInt
+from torch import Tensor, nn
+
+from hookreg.components.self_supervised.encoder import Encoded, Encoder
+from hookreg.components.self_supervised.views import RandomViews
+from hookreg.core.batch import LastBatch, batch_part, to_device
+from hookreg.core.collectives import Collectives
+from hookreg.core.errors import ConfigError
+from hookreg.core.task import Task
+
+Momentum = Annotated[float, Field(ge=0, le=1)]
+Crops = Annotated[Sequence[NonNegativeInt], Field(min_length=1)]
+
+
+class ViewBatch(TypedDict):
+    input: Any
+    target: Any
+    views: list[Tensor]
+    index: Tensor | None  # in the dataset
+    is_filler: bool  # then it must not reach other ranks' results
+
+
+class ViewLoss(nn.Module):
+    embedding_dim: int
+    num_prototypes: Sequence[int] = ()
+    # Attributes and not buffers, which the loop would copy at every step in case it is skipped.
+    saved: ClassVar[Sequence[str]] = ()
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.device = torch.device("cpu")
+        self.latest = torch.empty(0)  # what the last batch has for the queue or the bank
+
+    def attach(self, model: Encoder) -> None:
+        """Before any state is restored."""
+        self.device = next(model.parameters()).device
+
+    def trained_views(self, views: list[Tensor]) -> list[Tensor]:
+        return views
+
+    def full_precision(self) -> AbstractContextManager[object]:
+        return torch.autocast(self.device.type, enabled=False)
+
+    def get_extra_state(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in self.saved}
+
+    def set_extra_state(self, state: dict[str, Any]) -> None:
+        vars(self).update(to_device(state, self.device))
+
+
+def chosen_crops(key: str, crops: Sequence[int], views: int) -> list[int]:
+    if max(crops) >= views:
+        raise ConfigError(f"{key} is {list(crops)}, but the views are numbered 0 to {views - 1}.")
+    return list(crops)
+
+
+class ViewTask(Task):
+    loss: ViewLoss
+    views: RandomViews
+
+    def prepare(self, batch: LastBatch) -> ViewBatch:
+        given = batch_part(batch.sample, "input")
+        views = self.views(given) if isinstance(given, Tensor) else list(given)
+        if len(views) < 2:
+            raise ConfigError(f"This loss needs 2 views or more, and the data gave {len(views)}.")
+        index = None if batch.indices is None else torch.as_tensor(batch.indices)
+        return {
+            "input": given,
+            "target": self.batch_target(batch.sample),
+            "views": views,
+            "index": to_device(index, self.device),
+            "is_filler": batch.is_filler,
+        }
+
+    def forward(self, batch: ViewBatch) -> Encoded:
+        encoded: Encoded = self.model(self.loss.trained_views(batch["views"]))
+        return encoded
+
+    def compute_loss(self, output: Encoded, batch: ViewBatch) -> Tensor:
+        # In a test phase the ranks have different numbers of batches, so each is on its own.
+        loss: Tensor = self.loss(output, batch, self.dist if self.train else Collectives())
+        return loss

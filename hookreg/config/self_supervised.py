@@ -1,0 +1,76 @@
+"""What a self-supervised loss brings with it: a head on the network, and views of the data."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from hookreg.components.data import sizes
+from hookreg.components.networks import Classifier
+from hookreg.components.self_supervised.encoder import Encoder, Head, HeadShape
+from hookreg.components.self_supervised.method import ViewLoss, ViewTask
+from hookreg.components.self_supervised.views import RandomViews
+from hookreg.config.validation import Config
+from hookreg.core import rng
+from hookreg.core.errors import ConfigError
+from hookreg.core.task import Task
+
+Section = TypeVar("Section")
+
+
+def is_self_supervised(config: Config) -> bool:
+    factory = config.loss and config.loss.factory
+    return isinstance(factory, type) and issubclass(factory, ViewLoss)
+
+
+def label_meters(config: Config) -> list[str]:
+    """Those that the DATA group brings, which have no class scores to look at here."""
+    return [name for name, meter in config.meters.items() if meter.built_in]
+
+
+def with_head(config: Config, net: nn.Module, loss: ViewLoss, data: Any, seed: int) -> Encoder:
+    """A built-in network loses its classifier. Any other is the trunk as it is."""
+    shape = _section(config, "MODEL.HEAD", HeadShape)
+    trunk = net.trunk if isinstance(net, Classifier) else net
+    if shape.in_features is None:
+        known = net.head.in_features if isinstance(net, Classifier) else None
+        shape = replace(shape, in_features=known or _count_features(trunk, data))
+    with rng.preserved():
+        rng.seed_host(rng.derive_seed(seed, "head"))
+        return Encoder(trunk, Head(shape, loss.embedding_dim, loss.num_prototypes))
+
+
+@torch.no_grad()
+def _count_features(trunk: nn.Module, data: Any) -> int:
+    advice = "Set MODEL.HEAD.in_features to the number of features that the network gives."
+    try:
+        with rng.preserved():
+            shape = sizes.input_shape(data)
+    except ConfigError:
+        raise ConfigError(f"This data has no sample to try the network on. {advice}") from None
+    modes = {module: module.training for module in trunk.modules()}
+    features = trunk.eval()(next(trunk.parameters(), torch.zeros(0)).new_zeros(2, *shape))
+    for module, training in modes.items():
+        module.training = training
+    if not isinstance(features, Tensor):
+        raise ConfigError(f"The network must give a tensor of features, not {type(features)}.")
+    return features[0].numel()
+
+
+def view_task(config: Config, task_class: type[Task]) -> type[Task]:
+    """A user's subclass keeps what it overrides."""
+    views = _section(config, "DATA.TRAIN.VIEWS", RandomViews)
+    bases = (ViewTask,) if task_class is Task else (task_class, ViewTask)
+    return type(bases[0].__name__, bases, {"views": views})
+
+
+def _section(config: Config, section: str, kind: type[Section]) -> Section:
+    prefix = f"{section}."
+    keys = [key for key in config.values if key.startswith(prefix)]
+    try:
+        return kind(**{key.removeprefix(prefix): config.values[key] for key in keys})
+    except ValueError as error:
+        raise ConfigError(f"{section}: {error}") from None

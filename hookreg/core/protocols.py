@@ -1,0 +1,55 @@
+"""What the engine expects of a meter, and what it offers to hooks."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager
+from typing import Any, Literal, Protocol
+
+from torch import Tensor
+
+from hookreg.core.incident import Incident
+
+
+class Meter(Protocol):
+    """The part of torchmetrics' interface that the loop uses."""
+
+    def update(self, output: Any, target: Any, /) -> object: ...
+    def compute(self) -> Any: ...
+    def reset(self) -> object: ...
+
+
+class Samples(Protocol):
+    """The training or the test data, to be read apart from the loop's pass over it."""
+
+    def __len__(self) -> int: ...
+
+    def read(self, batches: Sequence[Tensor] | Tensor) -> Iterator[Any]:
+        """A batch on the device for each row of indices. No global random number is used up."""
+
+
+class Services(Protocol):
+    """Provisional: what the engine does for hooks, beyond the methods of `Task`."""
+
+    def report(self, incident: Incident) -> None: ...
+
+    def write_checkpoint(self, *, best: bool = False) -> None:
+        """Save now if this is a safe point, and otherwise at the next one."""
+
+    def save_when_finished(self) -> None:
+        """Save whatever is unsaved when training finishes or is asked to stop."""
+
+    def step_is_open(self) -> bool:
+        """Whether a step has begun, and can still be skipped."""
+
+    def step_is_vetoed(self) -> bool:
+        """Whether a hook has objected to the open step."""
+
+    def skip_step(self) -> None:
+        """Skip the open step as a matter of course, with no incident."""
+
+    def step_rewound(self) -> AbstractContextManager[None]:
+        """The model as it was when the open step began. What is run inside leaves no trace."""
+
+    def samples(self, split: Literal["train", "test"], *, needed_by: str) -> Samples:
+        """A ConfigError that names `needed_by` if the data cannot be indexed."""

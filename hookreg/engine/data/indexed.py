@@ -1,0 +1,52 @@
+"""Reading samples by index for a hook, without moving the loop's own pass over them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+from torch import Tensor
+from torch.utils import data as torch_data
+from torch.utils.data import DataLoader, Subset, default_collate
+
+from hookreg.core.batch import to_device
+from hookreg.core.errors import ConfigError
+from hookreg.core.task import Task
+from hookreg.engine.data import is_indexable
+from hookreg.engine.data.sampling import Loading, fetch
+
+_SAMPLERS_OF_EVERYTHING = (
+    torch_data.SequentialSampler,
+    torch_data.RandomSampler,
+    torch_data.DistributedSampler,
+)
+
+
+class IndexedSamples:
+    def __init__(self, task: Task, split: str, needed_by: str) -> None:
+        self.device = task.device
+        self.loading = Loading.of(task, train=split == "train")
+        self.collate: Any = default_collate
+        data = task.train_data if split == "train" else task.test_data
+        if isinstance(data, DataLoader) and data.batch_size is not None:
+            self.collate = data.collate_fn
+            self.loading = replace(self.loading, num_workers=data.num_workers)
+            if isinstance(data.sampler, _SAMPLERS_OF_EVERYTHING):
+                data = data.dataset
+            elif isinstance(data.sampler, torch_data.SubsetRandomSampler):
+                data = Subset(data.dataset, data.sampler.indices)
+        if not is_indexable(data):
+            raise ConfigError(
+                f"The hook {needed_by} reads the {split} data by index. Pass a Dataset that has a "
+                "length, or a DataLoader that batches one with a sequential or random sampler."
+            )
+        self.dataset = data
+
+    def __len__(self) -> int:
+        return len(self.dataset)
+
+    def read(self, batches: Sequence[Tensor] | Tensor) -> Iterator[Any]:
+        rows = [indices for indices in batches if len(indices)]
+        for sample in fetch(self.dataset, rows, self.loading.seed, self.loading, self.collate):
+            yield to_device(sample, self.device)

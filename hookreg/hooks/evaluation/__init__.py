@@ -1,0 +1,1 @@
+"""Hooks that change or add to what a phase measures."""

@@ -1,0 +1,126 @@
+"""Keeps an exponential moving average of the model, and measures it beside the live one."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Mapping
+from typing import Annotated, Any, ClassVar, Literal
+
+import torch
+from pydantic import Field, PositiveInt
+from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
+
+from hookreg.core import rng
+from hookreg.core.averaging import frozen_copy, trail
+from hookreg.core.batch import own_copy, to_device
+from hookreg.core.errors import ConfigError
+from hookreg.core.hook import Hook, Stage, Switch
+from hookreg.core.registry import register_hook
+from hookreg.core.task import Task
+from hookreg.core.weights import describe, load_weights, misfits, plain_state_dict
+
+Share = Annotated[float, Field(ge=0, le=1)]
+METERS_KEY = "HOOKS.EMA_MODEL.ENABLE_EMA_METERS"
+
+
+@register_hook("ema")
+class Ema(Hook):
+    stage = Stage.REPORT  # after any hook that changes the weights in `on_update`
+    config_switch = (
+        Switch(METERS_KEY, default=False),
+        Switch("HOOKS.EMA_MODEL.SAVE_EMA_MODEL", default=False),
+    )
+    config_keys: ClassVar[Mapping[str, str]] = {
+        "decay": "HOOKS.EMA_MODEL.DECAY",
+        "every": "HOOKS.EMA_MODEL.UPDATE_ITER",
+        "warmup": "HOOKS.EMA_MODEL.WARMUP",
+        "device": "HOOKS.EMA_MODEL.EMA_DEVICE",
+        "meters": METERS_KEY,
+    }
+
+    def __init__(
+        self,
+        decay: Share = 0.9999,
+        every: PositiveInt = 1,
+        warmup: Share = 0.05,
+        device: Literal["gpu", "cpu"] = "gpu",
+        meters: bool = False,
+    ) -> None:
+        self.decay = decay
+        self.every = every
+        self.warmup = warmup
+        self.on_host = device == "cpu"
+        self.has_meters = meters
+        self.model: nn.Module | None = None
+        self._meters: dict[str, Any] = {}
+        self._restored: dict[str, Any] = {}
+
+    @property
+    def checkpoint_entry(self) -> str:  # type: ignore[override]
+        return f"{self.name}_model"
+
+    def on_start(self, task: Task) -> None:
+        if any(map(nn.parameter.is_lazy, task.base_model.parameters())):
+            raise ConfigError("EMA cannot copy a lazy layer. Run the model on a batch first.")
+        self._device = rng.CPU if self.on_host else task.device
+        self.model = frozen_copy(task.base_model).to(self._device).eval()
+        # In 16 bits, a step of a ten-thousandth would round to nothing.
+        self._is_widened = any(map(_is_narrow, _tensors(self.model)))
+        if self._is_widened:
+            self.model.float()
+        if self._restored:
+            self.load_state_dict(self._restored)
+        self._meters = copy.deepcopy(task.meters) if self.has_meters else {}
+        for name, meter in self._meters.items():
+            task.hook_meters[f"{name}_{self.name}"] = meter, ["train", "test"]
+        if task.ema_model is None:
+            task.ema_model, task.ema_meters = self.model, self._meters
+
+    def on_loss_and_meter(self, task: Task) -> None:
+        batch = task.last_batch
+        if not self._meters or batch.is_filler or task.services.step_is_vetoed():
+            return
+        assert self.model is not None
+        sample = own_copy(batch.sample)
+        if self._device != task.device:
+            sample = to_device(sample, self._device)
+        if self._is_widened:
+            sample = tree_map_only(Tensor, lambda x: x.float() if _is_narrow(x) else x, sample)
+        live = task.model, task.base_model
+        task.model = task.base_model = self.model
+        try:
+            with torch.no_grad(), rng.preserved(task.device), task.autocast():
+                output = task.forward(sample)
+        finally:
+            task.model, task.base_model = live
+        if self._device != task.device:
+            output = to_device(output, task.device)
+        task.update_meters(self._meters, output, batch.target)
+
+    def on_update(self, task: Task) -> None:
+        if task.updates % self.every == 0:
+            assert self.model is not None
+            done = task.updates / task.max_iteration if task.max_iteration else task.where
+            decay = 0.0 if done < self.warmup else self.decay
+            trail(_tensors(self.model), _tensors(task.base_model), decay)
+
+    def state_dict(self) -> dict[str, Any]:
+        return self._restored if self.model is None else plain_state_dict(self.model)
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._restored = state if self.model is None else {}
+        if self.model is not None:
+            if problems := misfits(self.model, state):
+                raise ConfigError(f"The averaged weights do not fit: {describe(problems)}.")
+            load_weights(self.model, state)
+
+
+def _tensors(model: nn.Module) -> list[Tensor]:
+    """Those that a checkpoint has. Any other buffer is a cache, and may change its shape."""
+    state = model.state_dict(keep_vars=True).values()
+    return list({id(value): value for value in state if isinstance(value, Tensor)}.values())
+
+
+def _is_narrow(tensor: Tensor) -> bool:
+    return tensor.dtype in (torch.float16, torch.bfloat16)

@@ -1,0 +1,49 @@
+"""Keeps the meters from choosing a class that the test data does not have."""
+
+from __future__ import annotations
+
+import math
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from hookreg.core.errors import ConfigError
+from hookreg.core.hook import Hook, Switch
+from hookreg.core.registry import register_hook
+from hookreg.core.task import Task
+
+KEY = "METERS.model_output_mask"
+
+
+@register_hook("model_output_mask")
+class ModelOutputMask(Hook):
+    """The loss and the guards see the output as it is."""
+
+    config_switch = Switch(KEY, default=False)
+
+    def on_start(self, task: Task) -> None:
+        if task.test_data is None:
+            return
+        samples = task.services.samples("test", needed_by=self.name)
+        batches = torch.arange(len(samples)).split(task.settings.test_batch_size)
+        labels: set[int] = set()
+        for batch in samples.read(batches[task.rank :: task.world_size]):
+            target = task.batch_target(batch)
+            if not isinstance(target, Tensor) or target.is_floating_point():
+                raise ConfigError(f"{KEY} needs class numbers as the test data's targets.")
+            labels.update(target.unique().tolist())
+        present = sorted(set().union(*task.dist.gather_objects(labels)))
+        task.meter_filters.append(partial(_masked, task, torch.tensor(present, device=task.device)))
+
+
+def _masked(task: Task, present: Tensor, output: Any) -> Any:
+    if task.train:
+        return output
+    if isinstance(output, list):
+        return [_masked(task, present, scores) for scores in output]
+    if not isinstance(output, Tensor) or output.ndim < 2:
+        raise ConfigError(f"{KEY} needs scores of [batch, classes] as the model's output.")
+    is_absent = ~torch.isin(torch.arange(output.shape[1], device=output.device), present)
+    return output.masked_fill(is_absent.view(-1, *[1] * (output.ndim - 2)), -math.inf)

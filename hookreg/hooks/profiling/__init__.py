@@ -1,0 +1,1 @@
+"""Hooks that say where time and memory go."""

@@ -1,0 +1,70 @@
+"""Writes what each layer holds in memory, for each step of the profiling window."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor, nn
+
+from hookreg.core.batch import named_tensors
+from hookreg.core.hook import Switch
+from hookreg.core.registry import register_hook
+from hookreg.core.task import Task
+from hookreg.diagnose.layers import watching_layers
+from hookreg.diagnose.profiling import WINDOW_KEYS, WindowHook
+from hookreg.diagnose.rerun import fresh_sample, run_forward
+
+
+@register_hook("layer_memory")
+class LayerMemory(WindowHook):
+    config_switch = Switch("PROFILING.MEMORY_PROFILING.TRACK_BY_LAYER_MEMORY", default=False)
+    config_keys: ClassVar[Mapping[str, str]] = WINDOW_KEYS
+
+    def on_backward(self, task: Task) -> None:
+        """Now that the step's own activations are freed, a second pass has their room."""
+        if not self.is_active or task.iteration not in self.window:
+            return
+        ledger = _Ledger(task)
+        with (
+            watching_layers(task, "memory by layer", before=ledger.enter, after=ledger.leave),
+            torch.autograd.graph.saved_tensors_hooks(ledger.keep, lambda tensor: tensor),
+        ):
+            run_forward(task, fresh_sample(task, task.last_batch))
+            path = self.folder / f"memory_rank_{task.rank}_iteration_{task.iteration}.json"
+            path.write_text(json.dumps(ledger.layers, indent=1), encoding="utf-8")
+
+
+class _Ledger:
+    """What is saved for the backward pass counts once, for the innermost module that saves it."""
+
+    def __init__(self, task: Task) -> None:
+        self.device = task.device
+        self.layers: list[dict[str, Any]] = []
+        self._open: list[dict[str, Any]] = []
+        self._storages = {_storage(p): p.detach() for p in task.base_model.parameters()}
+
+    def enter(self, name: str, module: nn.Module, _inputs: Any) -> None:
+        own = sum(parameter.nbytes for parameter in module.parameters(recurse=False))
+        layer = {"module": name, "type": type(module).__name__, "parameter_bytes": own}
+        self._open.append(layer | {"saved_for_backward_bytes": 0})
+        self.layers.append(self._open[-1])
+
+    def keep(self, tensor: Tensor) -> Tensor:
+        kept = tensor.detach()
+        if self._open and tensor.layout == torch.strided and _storage(kept) not in self._storages:
+            self._storages[_storage(kept)] = kept  # held, so that its address stays its own
+            self._open[-1]["saved_for_backward_bytes"] += kept.untyped_storage().nbytes()
+        return kept
+
+    def leave(self, _name: str, _module: nn.Module, output: Any) -> None:
+        layer = self._open.pop()
+        layer["output_bytes"] = sum(x.numel() * x.element_size() for _, x in named_tensors(output))
+        if self.device.type == "cuda":
+            layer["allocated_after_bytes"] = torch.cuda.memory_allocated(self.device)
+
+
+def _storage(tensor: Tensor) -> int:
+    return tensor.untyped_storage().data_ptr()

@@ -1,0 +1,93 @@
+"""Counts the model's parameters, and its FLOPs and activations for one sample."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any, ClassVar
+
+import torch
+from pydantic import PositiveInt
+from torch import nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils.flop_counter import FlopCounterMode
+
+from hookreg.core.batch import count_samples, named_tensors
+from hookreg.core.hook import Hook, Stage, Switch
+from hookreg.core.log import log
+from hookreg.core.registry import register_hook
+from hookreg.core.task import Task
+from hookreg.diagnose.layers import watching_layers
+from hookreg.diagnose.rerun import fresh_sample, run_forward
+
+
+@register_hook("model_complexity")
+class ModelComplexity(Hook):
+    stage = Stage.REPORT
+    primary_only = True
+    config_switch = Switch("HOOKS.MODEL_COMPLEXITY.COMPUTE_COMPLEXITY", default=False)
+    config_keys: ClassVar[Mapping[str, str]] = {"input_shape": "HOOKS.MODEL_COMPLEXITY.INPUT_SHAPE"}
+
+    def __init__(self, input_shape: Sequence[PositiveInt] | None = None) -> None:
+        self.input_shape = input_shape
+        self._is_done = False
+
+    def on_forward(self, task: Task) -> None:
+        if self._is_done:
+            return
+        self._is_done = True
+        parameters = list(task.base_model.parameters())
+        counts = {
+            "parameters": sum(p.numel() for p in parameters),
+            "trainable_parameters": sum(p.numel() for p in parameters if p.requires_grad),
+            **self._per_sample(task),
+        }
+        (task.checkpoint_folder / "complexity.json").write_text(json.dumps(counts, indent=1))
+        listed = ", ".join(f"{count:,} {name.replace('_', ' ')}" for name, count in counts.items())
+        log.info("The model has %s.", listed)
+
+    def _per_sample(self, task: Task) -> dict[str, int]:
+        activations: list[int] = []
+
+        def count(_name: str, module: nn.Module, output: Any) -> None:
+            if any(weight.ndim > 1 for weight in module.parameters(recurse=False)):
+                activations.extend(tensor.numel() for _, tensor in [*named_tensors(output)][:1])
+
+        with (
+            watching_layers(task, "the model's FLOPs", after=count),
+            torch.no_grad(),
+            _countable_kernels(),
+            FlopCounterMode(display=False) as flops,
+        ):
+            for module in task.base_model.modules():
+                module.training = False  # for this pass only
+            samples = self._run(task)
+            return {
+                "flops_per_sample": round(flops.get_total_flops() / samples),
+                "activations_per_sample": round(sum(activations) / samples),
+            }
+        return {}
+
+    def _run(self, task: Task) -> int:
+        if self.input_shape is None:
+            run_forward(task, sample := fresh_sample(task, task.last_batch))
+            return count_samples(sample) or 1
+        like = next(task.base_model.parameters())
+        task.base_model(like.new_zeros(1, *self.input_shape))
+        return 1
+
+
+@contextmanager
+def _countable_kernels() -> Iterator[None]:
+    """torch's counter sees nothing inside its fused attention and recurrent kernels."""
+    backends = torch.backends
+    was = backends.mha.get_fastpath_enabled(), backends.mkldnn.enabled, backends.cudnn.enabled
+    backends.mha.set_fastpath_enabled(False)
+    backends.mkldnn.enabled = backends.cudnn.enabled = False  # type: ignore[assignment]
+    try:
+        with sdpa_kernel(SDPBackend.MATH):
+            yield
+    finally:
+        backends.mha.set_fastpath_enabled(was[0])
+        backends.mkldnn.enabled, backends.cudnn.enabled = was[1:]

@@ -1,0 +1,176 @@
+"""Writes scalars, histograms and incidents for TensorBoard, all against the iteration."""
+
+from __future__ import annotations
+
+import importlib.util
+import textwrap
+from collections.abc import Iterable, Mapping
+from typing import TYPE_CHECKING, Any, ClassVar
+
+import torch
+from pydantic import NonNegativeInt, PositiveFloat
+from torch import Tensor, nn
+
+from hookreg.core.batch import named_tensors
+from hookreg.core.errors import ConfigError
+from hookreg.core.finite import real_values
+from hookreg.core.hook import Hook, Stage, Switch
+from hookreg.core.incident import Incident
+from hookreg.core.log import as_plain_text
+from hookreg.core.registry import register_hook
+from hookreg.core.task import POSITION_FIELDS, Task
+from hookreg.diagnose.layers import is_leaf, watching_layers
+from hookreg.diagnose.rerun import fresh_sample, run_forward
+
+if TYPE_CHECKING:
+    from torch.utils.tensorboard import SummaryWriter
+
+_SECTION = "HOOKS.TENSORBOARD_SETUP"
+# VISSL's tags for what the loop logs, each with the factor to its unit.
+_TAGS = {
+    "loss": ("Training/Loss", 1.0),
+    "lr": ("Training/Learning_rate", 1.0),
+    "step_seconds": ("Speed/Batch_processing_time_ms", 1000.0),
+    "samples_per_second": ("Speed/Samples_per_second", 1.0),
+    "eta_seconds": ("Speed/ETA_hours", 1 / 3600),
+}
+
+
+@register_hook("tensorboard")
+class TensorBoard(Hook):
+    # After the hooks that log, and flushed before the checkpoint that counts on it.
+    stage = Stage.SAVE
+    before = ("checkpoint",)
+    primary_only = True
+    config_switch = Switch(f"{_SECTION}.USE_TENSORBOARD", default=False)
+    config_keys: ClassVar[Mapping[str, str]] = {
+        "flush_minutes": f"{_SECTION}.FLUSH_EVERY_N_MIN",
+        "parameters": f"{_SECTION}.LOG_PARAMS",
+        "gradients": f"{_SECTION}.LOG_PARAMS_GRADIENTS",
+        "histograms_every": f"{_SECTION}.LOG_PARAMS_EVERY_N_ITERS",
+        "activations_every": "MONITORING.MONITOR_ACTIVATION_STATISTICS",
+    }
+
+    def __init__(
+        self,
+        flush_minutes: PositiveFloat = 5,
+        parameters: bool = True,
+        gradients: bool = True,
+        histograms_every: int = 310,
+        activations_every: NonNegativeInt = 0,
+    ) -> None:
+        if importlib.util.find_spec("tensorboard") is None:
+            raise ConfigError(f"{_SECTION}.USE_TENSORBOARD needs it: pip install tensorboard")
+        self.flush_minutes = flush_minutes
+        self.parameters = parameters
+        self.gradients = gradients
+        self.histograms_every = histograms_every
+        self.activations_every = activations_every
+        self._writer: SummaryWriter | None = None
+        self._rollbacks = self._histograms_at = -1
+
+    def _open(self, task: Task) -> SummaryWriter:
+        """TensorBoard hides what an earlier launch, or the run before a rollback, wrote ahead."""
+        if self._writer is None or task.rollbacks != self._rollbacks:
+            from torch.utils.tensorboard import SummaryWriter
+
+            self._close()
+            self._rollbacks = task.rollbacks
+            self._writer = SummaryWriter(
+                str(task.checkpoint_folder / "tb_logs"),
+                purge_step=None if task.settings.test_only else task.iteration + 1,
+                flush_secs=60 * self.flush_minutes,
+            )
+        return self._writer
+
+    def on_phase_start(self, task: Task) -> None:
+        self._open(task)
+        if task.train and task.iteration == 0:
+            self._histograms(task, gradients=False)
+
+    def on_backward(self, task: Task) -> None:
+        if self.activations_every and (task.iteration + 1) % self.activations_every == 0:
+            self._activations(task)
+
+    def on_step(self, task: Task) -> None:
+        if not task.train or task.accumulating:
+            return
+        if task.logged or task.iteration % task.config["LOG_FREQUENCY"] == 0:
+            values = {"loss": task.step_loss, "lr": task.step_lr} | task.logged
+            for name, value in _numbers(values).items():
+                tag, factor = _TAGS.get(name, (f"Training/{name}", 1.0))
+                self._open(task).add_scalar(tag, value * factor, task.iteration)
+            if task.device.type == "cuda":
+                self._gpu_memory(task)
+        if self.histograms_every > 0 and task.iteration % self.histograms_every == 0:
+            self._histograms(task, gradients=self.gradients)
+
+    def on_phase_end(self, task: Task) -> None:
+        writer = self._open(task)
+        for name, value in _numbers(task.metrics).items():
+            writer.add_scalar(f"{task.phase.title()}_phase/{name}", value, task.iteration)
+        if task.train:
+            self._histograms(task, gradients=self.gradients)
+        writer.flush()
+
+    def on_incident(self, task: Task, incident: Incident) -> None:
+        # TensorBoard reads text as Markdown, and shows an indented block as it is.
+        text = textwrap.indent(as_plain_text(str(incident)), "    ", lambda _: True)
+        writer = self._open(task)
+        printable = text.encode(errors="backslashreplace").decode()
+        writer.add_text(f"Incidents/{incident.kind}", printable, task.iteration + task.train)
+        writer.flush()
+
+    def _histograms(self, task: Task, *, gradients: bool) -> None:
+        if self._histograms_at == task.iteration:
+            return
+        self._histograms_at = task.iteration
+        for name, parameter in task.trained_parameters:
+            wanted = {"Parameters": parameter if self.parameters else None}
+            wanted["Gradients"] = parameter.grad if gradients else None  # type: ignore[assignment]
+            for kind, tensor in wanted.items():
+                if tensor is not None and len(values := _finite([tensor])):
+                    self._open(task).add_histogram(f"{kind}/{name}", values, task.iteration)
+
+    def _activations(self, task: Task) -> None:
+        writer, step = self._open(task), task.iteration + 1
+
+        def write(name: str, module: nn.Module, output: Any) -> None:
+            if is_leaf(module) and len(values := _finite(x for _, x in named_tensors(output))):
+                writer.add_scalar(f"activations/{name}/mean", values.mean(), step)
+                writer.add_scalar(f"activations/{name}/spread", values.std(correction=0), step)
+
+        with watching_layers(task, "the activations", after=write), torch.no_grad():
+            run_forward(task, fresh_sample(task, task.last_batch))
+
+    def _gpu_memory(self, task: Task) -> None:
+        readings = {
+            "Peak_GPU_Memory_allocated": torch.cuda.max_memory_allocated,
+            "Peak_GPU_Memory_reserved": torch.cuda.max_memory_reserved,
+            "Current_GPU_Memory_reserved": torch.cuda.memory_reserved,
+        }
+        for name, read in readings.items():
+            mebibytes = read(task.device) / 2**20
+            self._open(task).add_scalar(f"Memory/{name}_MiB", mebibytes, task.iteration)
+
+    def on_end(self, task: Task) -> None:
+        self._close()
+
+    def on_exception(self, task: Task, error: BaseException) -> None:
+        self._close()
+
+    def _close(self) -> None:
+        if self._writer is not None:
+            self._writer.close()
+            self._writer = None
+
+
+def _numbers(values: Mapping[str, Any]) -> dict[str, float]:
+    numbers = {name: value for name, value in values.items() if isinstance(value, int | float)}
+    return {name: value for name, value in numbers.items() if name not in POSITION_FIELDS}
+
+
+def _finite(tensors: Iterable[Tensor]) -> Tensor:
+    parts = [values.flatten().float() for values in map(real_values, tensors) if values is not None]
+    values = torch.cat(parts) if parts else torch.empty(0)
+    return values[values.isfinite()]
