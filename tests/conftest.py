@@ -24,7 +24,7 @@ def isolated(tmp_path, monkeypatch):
     registry._hooks.clear()
     registry._hooks.update(hooks)
     for name, module in list(sys.modules.items()):
-        if str(vars(module).get("__file__")).startswith(str(tmp_path)):
+        if module and str(vars(module).get("__file__")).startswith(str(tmp_path)):
             del sys.modules[name]
 
 

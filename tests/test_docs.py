@@ -8,7 +8,7 @@ from support import ROOT
 import hookreg
 from hookreg.config.schema import schema
 from hookreg.config.search_path import CONF
-from hookreg.core.hook import EVENTS
+from hookreg.core.hook import EVENTS, handles
 from hookreg.core.registry import REGISTERED
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -40,7 +40,10 @@ def test_the_group_table_is_the_conf_folder():
 
 def test_every_event_hook_and_public_name_is_documented():
     assert {name.partition("(")[0] for name in table("hooks.md", "Events")} == set(EVENTS)
-    assert table("hooks.md", "Built-in hooks").keys() == REGISTERED.keys()
+    assert {name: row[1] for name, row in table("built-in-hooks.md", "Reference").items()} == {
+        name: ", ".join(event[3:] for event in EVENTS if handles(hook, event))
+        for name, hook in REGISTERED.items()
+    }
     text = "".join(page.read_text() for page in PAGES)
     assert [name for name in hookreg.__all__ if name not in text] == []
 

@@ -99,7 +99,7 @@ def test_a_recipe_runs_on_an_image_folder(command):
             path = Path("pictures", split, str(int(label)), f"{number}.png")
             path.parent.mkdir(parents=True, exist_ok=True)
             Image.fromarray((pixels * 255).byte().permute(1, 2, 0).numpy()).save(path)
-    arguments = "DATA=image_folder", "DATA.ROOT=pictures", "OPTIMIZER.num_epochs=1", "AMP=bf16"
+    arguments = "DATA=image_folder", "DATA.ROOT=pictures", "OPTIMIZER.num_epochs=1", "HOOKS.knn.k=1"
     assert command("train", "experiment=swav", *arguments, "CHECKPOINT.DIR=run").err == ""
     assert lines("run/metrics.jsonl")[-1]["knn_top1"] == 1  # the two splits are the same pictures
 

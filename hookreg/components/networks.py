@@ -6,6 +6,7 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Annotated
 
+import torch
 from pydantic import Field, PositiveInt
 from torch import Tensor, nn
 
@@ -75,7 +76,8 @@ def pooled_convnet(
         layers += [convolution, nn.BatchNorm2d(block_depth), nn.ReLU(inplace=True)]
         depth = block_depth
     layers += [nn.AdaptiveAvgPool2d(1), nn.Flatten()]
-    return Classifier(nn.Sequential(*layers), depth, num_classes)
+    trunk = nn.Sequential(*layers).to(memory_format=torch.channels_last)  # faster, on a CPU too
+    return Classifier(trunk, depth, num_classes)
 
 
 def _image_shape(network: str, shape: Sequence[int]) -> Sequence[int]:

@@ -1,0 +1,46 @@
+"""What only a GPU can show. All of it is skipped without one."""
+
+import json
+from pathlib import Path
+
+import pytest
+import torch
+from methods import METHODS, method_task
+from support import hook, lines, make_data, train
+
+import hookreg
+
+pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+GPU = "MACHINE.DEVICE=cuda"
+
+
+@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+def test_each_method_trains_and_resumes(method, precision):
+    for epochs in (1, 2):
+        task = method_task(method, GPU, f"AMP={precision}", f"OPTIMIZER.num_epochs={epochs}")
+        assert 0 <= hookreg.run(task)["knn_top1"] <= 1
+    assert task.updates == 8
+
+
+@pytest.mark.parametrize("where", ["gpu", "cpu"])
+def test_the_average_is_measured_on_either_device(where):
+    options = "HOOKS.EMA_MODEL.DECAY=0", f"HOOKS.EMA_MODEL.EMA_DEVICE={where}"
+    metrics = train(GPU, "HOOKS=[ema,output_mask]", *options, test_data=make_data()).metrics
+    assert metrics["top1_ema"] == metrics["top1"]
+
+
+def test_queued_work_counts_for_the_section_that_queued_it():
+    busy = hook("busy", on_forward=lambda task: torch.cuda._sleep(200_000_000))
+    train(GPU, "HOOKS=[perf_stats]", hooks=[busy])
+    sections = lines("run/perf_stats.jsonl")[-1]["sections_ms"]
+    assert max(sections, key=sections.get) == "hook busy"
+
+
+def test_the_memory_and_profiling_hooks_write_their_gpu_parts():
+    train(GPU, "HOOKS=[profile,layer_memory,cuda_sync,tensorboard,complexity]")
+    log = Path("run/log.txt").read_text()
+    assert log.count("PyTorch CUDA memory summary") == 4 and "nvidia-smi" in log
+    assert "CUDA" in Path("run/profile/cuda_time_rank0.txt").read_text()
+    layers = json.loads(Path("run/profile/memory_rank_0_iteration_0.json").read_text())
+    assert layers[0]["allocated_after_bytes"] > 0
