@@ -77,7 +77,10 @@ def test_time_goes_to_the_section_or_hook_that_spends_it(monkeypatch):
     train(
         *("HOOKS=[perf_stats]", "HOOKS.PERF_STATS.PERF_STAT_FREQUENCY=5"),
         hooks=[hook("mine", on_forward=spend(2), on_update=spend(4), on_phase_end=spend(99))],
-        model=model, optimizer=optimizer, loss=loss, train_data=Slow(),
+        model=model,
+        optimizer=optimizer,
+        loss=loss,
+        train_data=Slow(),
     )
     reports = lines("run/perf_stats.jsonl")
     assert [(x["iteration"], x["steps"]) for x in reports] == [(5, 5), (6, 6), (10, 4), (12, 6)]

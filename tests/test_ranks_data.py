@@ -332,3 +332,15 @@ def test_buffers_that_change_in_a_test_phase_end_the_same():
         return train(model=net, test_data=make_data()).model.state_dict()
 
     assert_identical(*on_ranks(2, job))
+
+
+def test_testing_by_iterations_leaves_the_weights_of_two_ranks_alone():
+    def run(_):
+        parts = {"train_data": exact_data(26), "test_data": exact_data(4)}
+        first, second = (
+            train("OPTIMIZER.accumulate_steps=2", x, model=exact_net(), folder=x[:6], **parts)
+            for x in ("TEST_MODEL=false", "TEST_EVERY_NUM_ITERS=2")
+        )
+        assert_identical(first.base_model, second.base_model)
+
+    on_ranks(2, run)

@@ -10,7 +10,7 @@ from PIL import Image
 from ranks import on_ranks
 from support import Crash, assert_identical, checkpoints, crash_at, hook, lines, load, make_task
 from torch import nn
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, TensorDataset
 
 import hookreg
 from hookreg.components.self_supervised.views import RandomViews
@@ -174,3 +174,18 @@ def test_views_have_their_sizes_and_show_the_share_of_the_image_that_was_asked_f
     widths = views[0][:, 0, 0, -1] - views[0][:, 0, 0, 0]
     assert widths.abs().min() > 0.42 and widths.abs().max() < 0.58
     assert 30 < (widths < 0).sum() < 70 and not views[0].equal(views[1])
+
+
+@pytest.mark.parametrize("method", ["moco", "swav"])
+def test_a_pretrained_trunk_in_float64_trains_and_so_does_a_last_batch_of_one(method):
+    trunk = nn.Sequential(nn.Conv2d(3, 4, 3), nn.AdaptiveAvgPool2d(1), nn.BatchNorm2d(4))
+    data = TensorDataset(images(9).tensors[0].double(), torch.zeros(9))
+    finished(method_task(method, model=trunk.double().eval(), train_data=data, test_data=None))
+    assert trunk[2].num_batches_tracked >= 6
+
+
+def test_testing_a_file_uses_its_clusters():
+    finished(trained := method_task("deepclusterv2", folder="first"))
+    source = f"CHECKPOINT.INIT_FROM={checkpoints('first')[-1]}"
+    finished(tested := method_task("deepclusterv2", "TEST_ONLY=true", source))
+    assert_identical(tested.loss.centroids, trained.loss.centroids)

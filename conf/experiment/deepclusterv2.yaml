@@ -8,14 +8,20 @@ defaults:
 
 LOG_FREQUENCY: 100
 TEST_EVERY_NUM_EPOCH: 100
+HOOKS:
+  knn:
+    max_samples: 20000
 OPTIMIZER:
-  num_epochs: 6
-  lr: 3e-3
+  num_epochs: 5
+  lr: 4e-3
   lr_schedule:
     warmup_steps: 20
 DATA:
   TRAIN:
     BATCHSIZE_PER_REPLICA: 128
+    VIEWS:
+      area: [0.7, 1.0]
+      jitter: 0.6
 LOSS:
   deepclusterv2_loss:
-    num_clusters: [100, 100, 100]
+    num_clusters: [300, 300]

@@ -76,7 +76,9 @@ def pooled_convnet(
         layers += [convolution, nn.BatchNorm2d(block_depth), nn.ReLU(inplace=True)]
         depth = block_depth
     layers += [nn.AdaptiveAvgPool2d(1), nn.Flatten()]
-    trunk = nn.Sequential(*layers).to(memory_format=torch.channels_last)  # faster, on a CPU too
+    trunk = nn.Sequential(*layers)
+    # Faster, on a CPU too.
+    trunk.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
     return Classifier(trunk, depth, num_classes)
 
 

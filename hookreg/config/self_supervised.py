@@ -40,7 +40,10 @@ def with_head(config: Config, net: nn.Module, loss: ViewLoss, data: Any, seed: i
         shape = replace(shape, in_features=known or _count_features(trunk, data))
     with rng.preserved():
         rng.seed_host(rng.derive_seed(seed, "head"))
-        return Encoder(trunk, Head(shape, loss.embedding_dim, loss.num_prototypes))
+        head = Head(shape, loss.embedding_dim, loss.num_prototypes)
+    if not net.training:  # as the loop would, if this were the whole model
+        net.train()
+    return Encoder(trunk, head.to(next(trunk.parameters(), torch.zeros(0)).dtype))
 
 
 @torch.no_grad()
@@ -50,7 +53,10 @@ def _count_features(trunk: nn.Module, data: Any) -> int:
         with rng.preserved():
             shape = sizes.input_shape(data)
     except ConfigError:
-        raise ConfigError(f"This data has no sample to try the network on. {advice}") from None
+        raise ConfigError(
+            f"The data gave no (input, target) to try the network on. Without labels, give any "
+            f"target, such as 0. Or: {advice}"
+        ) from None
     modes = {module: module.training for module in trunk.modules()}
     features = trunk.eval()(next(trunk.parameters(), torch.zeros(0)).new_zeros(2, *shape))
     for module, training in modes.items():

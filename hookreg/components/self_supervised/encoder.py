@@ -46,7 +46,7 @@ class Head(nn.Module):
         embeddings = F.normalize(at_least_float32(projected), dim=-1)
         return {
             "embeddings": embeddings,
-            "scores": [layer(embeddings) for layer in self.prototypes],
+            "scores": [layer(embeddings.to(projected.dtype)) for layer in self.prototypes],
             "prototypes": [weight.detach() for weight in self.prototypes.parameters()],
         }
 
@@ -65,9 +65,15 @@ class Encoder(nn.Module):
     def forward(self, views: Tensor | Sequence[Tensor]) -> Encoded:
         """Views of one size go through the trunk together."""
         views = [views] if isinstance(views, Tensor) else views
+        is_lone = self.training and len(views[0]) == 1
+        if is_lone:  # the end of an epoch, which BatchNorm would refuse
+            views = [torch.cat([view, view]) for view in views]
         batches = [torch.cat(list(alike)) for _, alike in groupby(views, lambda view: view.shape)]
         features = torch.cat([self.trunk(batch).flatten(1) for batch in batches])
         encoded: Encoded = self.head(features, len(views))
+        if is_lone:
+            encoded["embeddings"] = encoded["embeddings"][:, :1]
+            encoded["scores"] = [scores[:, :1] for scores in encoded["scores"]]
         return encoded
 
 

@@ -37,6 +37,8 @@ class RandomViews:
     def __post_init__(self) -> None:
         if self.count + self.small_count < 2:
             raise ValueError("count and small_count must come to 2 views or more.")
+        if any(least > most for least, most in (self.area, self.small_area)):
+            raise ValueError("an area is [least, most].")
 
     def __call__(self, images: Tensor) -> list[Tensor]:
         if images.ndim != 4 or not images.is_floating_point():

@@ -105,7 +105,8 @@ class CheckpointKeeper:
             raise ConfigError("This task has run and left no checkpoint. Build a new one.")
         elif settings.init_from is not None:
             content = init_from(task.base_model, settings.init_from, need_all=settings.test_only)
-            if settings.test_only and "format_version" in content:
+            if settings.test_only and "ranks" in content:
+                self.state.restore_loss(dict(content))
                 self.state.restore_hooks(self.state.shared_hook_states(content))
         elif settings.test_only:
             log.warning("There is no checkpoint, so the model is tested as it was built.")

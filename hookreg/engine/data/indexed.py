@@ -39,7 +39,8 @@ class IndexedSamples:
         if not is_indexable(data):
             raise ConfigError(
                 f"The hook {needed_by} reads the {split} data by index. Pass a Dataset that has a "
-                "length, or a DataLoader that batches one with a sequential or random sampler."
+                "length, or a DataLoader that batches one with a sequential or random sampler; "
+                "or turn the hook off."
             )
         self.dataset = data
 

@@ -62,7 +62,9 @@ class StepSharing:
             what = self._unevenness(reports)
             log.warning("%s, which this epoch leaves out (DDP.uneven_inputs=stop).", what)
             return []
-        self.replicas.expected_weight = sum(report.weight for report in reports) or 1.0
+        # Not at the end of a pass, which a run that is tested by iterations may never meet.
+        if weight := sum(report.weight for report in reports):
+            self.replicas.expected_weight = weight
         if min(counts) == max(counts):
             return batches
         # A real batch, so that the model, the loss and the hooks run as on any other rank.

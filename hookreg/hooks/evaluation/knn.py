@@ -47,6 +47,7 @@ class Knn(Hook):
             raise ConfigError(f"HOOKS.{self.name}.layer: the model has no {self.layer}. {hint}")
         self._module = modules[self.layer]
         self._samples = task.services.samples("train", needed_by=self.name)
+        _labels(task, next(self._samples.read(torch.zeros(1, 1, dtype=torch.int64))))
         task.hook_meters[f"{self.name}_top1"] = self._top1, ["test"]
 
     def on_phase_start(self, task: Task) -> None:
@@ -54,13 +55,15 @@ class Knn(Hook):
             return
         fixed = torch.Generator().manual_seed(0)
         chosen = torch.randperm(len(self._samples), generator=fixed)[: self.max_samples]
-        # All run the first batch, to know the shapes even if they get no other. Rank 0 keeps it.
-        first, *rest = chosen.split(task.settings.test_batch_size)
-        own = self._samples.read([first, *rest[task.rank :: task.world_size]])
-        parts = [(self._features(task, batch), _labels(task, batch)) for batch in own]
-        if task.rank:
-            parts[0] = parts[0][0][:0], parts[0][1][:0]
-        bank, labels = (task.dist.all_gather(torch.cat(part)) for part in zip(*parts, strict=True))
+        # With too few samples for all ranks, the rest run one, only to know the shapes.
+        own = chosen[task.rank :: task.world_size]
+        batches = self._samples.read(
+            (own if len(own) else chosen).split(task.settings.test_batch_size)
+        )
+        features, targets = zip(
+            *((self._features(task, x), _labels(task, x)) for x in batches), strict=True
+        )
+        bank, labels = (task.dist.all_gather(torch.cat(x)[: len(own)]) for x in (features, targets))
         usable = (labels >= 0) & bank.isfinite().all(1)
         self._bank, self._labels = bank[usable], labels[usable]
         self._classes = max(int(labels.max()) + 1, 2)
@@ -95,5 +98,8 @@ class Knn(Hook):
 def _labels(task: Task, batch: Any) -> Tensor:
     labels = task.batch_target(batch)
     if not isinstance(labels, Tensor) or labels.is_floating_point() or labels.ndim != 1:
-        raise ConfigError("The k-NN vote needs a class number as each sample's target.")
+        raise ConfigError(
+            "The k-NN vote needs a class number as each sample's target. Turn it off with "
+            "++HOOKS.knn.enabled=false."
+        )
     return labels.long()

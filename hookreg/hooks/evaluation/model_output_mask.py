@@ -27,9 +27,9 @@ class ModelOutputMask(Hook):
         if task.test_data is None:
             return
         samples = task.services.samples("test", needed_by=self.name)
-        batches = torch.arange(len(samples)).split(task.settings.test_batch_size)
+        own = torch.arange(len(samples))[task.rank :: task.world_size]
         labels: set[int] = set()
-        for batch in samples.read(batches[task.rank :: task.world_size]):
+        for batch in samples.read(own.split(task.settings.test_batch_size)):
             target = task.batch_target(batch)
             if not isinstance(target, Tensor) or target.is_floating_point():
                 raise ConfigError(f"{KEY} needs class numbers as the test data's targets.")
