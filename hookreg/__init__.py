@@ -10,6 +10,7 @@ from hookreg.core.hook import Hook, Stage
 from hookreg.core.incident import Incident
 from hookreg.core.registry import register_hook
 from hookreg.core.task import Task
+from hookreg.integrations.attach import attach
 
 __all__ = [
     "ConfigError",
@@ -19,6 +20,7 @@ __all__ = [
     "Stage",
     "Task",
     "TrainingAborted",
+    "attach",
     "build_task",
     "compose",
     "default_hook_generator",

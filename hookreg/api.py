@@ -9,12 +9,10 @@ from typing import Any
 
 from torch import nn
 
-from hookreg.config.composition import to_yaml
-from hookreg.config.hook_entries import check_plan
+from hookreg.config.composition import save_config
+from hookreg.config.hook_entries import with_passed
 from hookreg.config.replay import task_for_dump
 from hookreg.core import rng
-from hookreg.core.errors import ConfigError
-from hookreg.core.files import replacing
 from hookreg.core.hook import Hook
 from hookreg.core.incident import Incident
 from hookreg.core.log import as_plain_text
@@ -31,14 +29,8 @@ def run(task: Task, hooks: Iterable[Hook] = ()) -> dict[str, Any]:
 
     `hooks` run beside the configured ones, and replace any of the same name.
     """
-    passed = list(hooks) if isinstance(hooks, Iterable) else [hooks]
-    for hook in passed:
-        if not isinstance(hook, Hook):
-            raise ConfigError(f"run takes instances of hookreg.Hook, and {hook!r} is not one.")
-    names = {hook.name for hook in passed}
-    plan = [hook for hook in task.configured_hooks if hook.name not in names] + passed
-    check_plan(plan, task.config["HOOKS"])
-    launch(task, plan, save_config=partial(_save_config, task))
+    plan = with_passed(task.configured_hooks, hooks, task.config["HOOKS"])
+    launch(task, plan, save_config=partial(save_config, task))
     return dict(task.metrics)
 
 
@@ -71,11 +63,3 @@ def replay(
             print(as_plain_text(incident.message))
             debug_at(task, finding)
     return incident
-
-
-def _save_config(task: Task) -> None:
-    path = task.checkpoint_folder / "config.yaml"
-    # Testing a run does not change the record of how it was trained.
-    if not (task.settings.test_only and path.exists()):
-        with replacing(path) as file:
-            file.write(to_yaml(task.config).encode())

@@ -23,11 +23,12 @@ from hookreg.config.settings import in_sweep
 from hookreg.config.validation import ranks_asked_for, validate
 from hookreg.config.versions import VERSION_BASE
 from hookreg.core.errors import ConfigError, TrainingAborted, suggest
-from hookreg.core.hook import EVENTS, handles
+from hookreg.core.hook import names_by_event
 from hookreg.core.log import as_plain_text
 from hookreg.engine.ranks.group import world_size
 from hookreg.engine.ranks.watchdog import RankFailed
 from hookreg.launcher import RanksEnded, launch_ranks
+from hookreg.sweeps import run_job
 
 USAGE = """\
 usage: hookreg COMMAND [ARGUMENTS]
@@ -35,6 +36,7 @@ usage: hookreg COMMAND [ARGUMENTS]
   train [OVERRIDES]   Train, or resume CHECKPOINT.DIR. --help lists the config groups.
   hooks [OVERRIDES]   Print the hooks in firing order, and the key that turned each on or off.
   replay INCIDENT_DIR Run a failed step again and print where it breaks. --debug stops there.
+  report RUN_DIR      Write report.html there: the outcome, curves and incidents, on one page.
 """
 
 
@@ -71,7 +73,14 @@ def _exit_status() -> Iterator[None]:
         sys.exit(130)
 
 
-def train(cfg: DictConfig) -> None:
+def train(cfg: DictConfig) -> float | None:
+    if in_sweep():
+        return run_job(_train, cfg)
+    _train(cfg)
+    return None
+
+
+def _train(cfg: DictConfig) -> None:
     config = validate(cfg)
     if world_size() > 1 or ranks_asked_for(config.values) == 1:
         run(build_task(cfg))
@@ -91,9 +100,8 @@ def print_hooks(cfg: DictConfig) -> None:
     config = validate(cfg)
     hooks = build_hooks(config)
     check_plan(hooks, config.tree["HOOKS"])
-    for event in EVENTS:
-        names = ", ".join(hook.name for hook in hooks if handles(hook, event))
-        print(as_plain_text(f"{event:<19}{names or '-'}"))
+    for event, names in names_by_event(hooks).items():
+        print(as_plain_text(f"{event:<19}{', '.join(names) or '-'}"))
     print()
     width = max(len(entry.name) for entry in config.hooks) + 2
     for entry in sorted(config.hooks, key=lambda entry: not entry.enabled):
@@ -116,6 +124,17 @@ def replay_incident(arguments: Sequence[str]) -> None:
         print("Not reproduced: the step is clean this time.")
         sys.exit(1)
     print(as_plain_text(f"Reproduced {incident.kind}: {incident.message}"))
+
+
+def report(arguments: Sequence[str]) -> None:
+    parser = argparse.ArgumentParser(prog="hookreg report", description="Writes report.html.")
+    parser.add_argument("run_dir", metavar="RUN_DIR", type=Path, help="a run's CHECKPOINT.DIR")
+    folder = parser.parse_args(arguments).run_dir.expanduser()
+    try:
+        from hookreg.report.page import write_report
+    except ModuleNotFoundError as error:
+        raise ConfigError(f"{error}. A report needs: pip install jinja2 matplotlib") from error
+    print(as_plain_text(str(write_report(folder))))
 
 
 def under_hydra(job: Callable[[DictConfig], object], arguments: Sequence[str]) -> None:
@@ -162,4 +181,5 @@ COMMANDS: dict[str, Callable[[Sequence[str]], None]] = {
     "train": lambda arguments: under_hydra(train, arguments),
     "hooks": lambda arguments: under_hydra(print_hooks, arguments),
     "replay": replay_incident,
+    "report": report,
 }

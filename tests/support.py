@@ -58,7 +58,7 @@ class Augmented(Dataset):
 
 
 @functools.cache
-def _composed(*overrides):
+def composed(*overrides):
     """Composing takes longer than most of these runs. build_task checks the config again."""
     return hookreg.compose(overrides)
 
@@ -73,7 +73,7 @@ def make_task(*overrides, folder="run", **parts):
         defaults.append("DATA.TRAIN.BATCHSIZE_PER_REPLICA=4")
     if "model" not in parts:
         parts["model"] = make_net()
-    return hookreg.build_task(_composed(*defaults, *overrides), **parts)
+    return hookreg.build_task(composed(*defaults, *overrides), **parts)
 
 
 def train(*overrides, hooks=(), **parts):

@@ -56,7 +56,9 @@ def test_links_lead_somewhere(page):
 
 def test_the_readmes_python_runs():
     namespace = {}
-    exec(re.search(r"```python\n(.*?)```", PAGES[0].read_text(), re.DOTALL)[1], namespace)
+    for code in re.findall(r"```python\n(.*?)```", PAGES[0].read_text(), re.DOTALL):
+        exec(code, namespace)
+    assert namespace["run"].task.updates == 20 and "weight_norm" in REGISTERED
     assert namespace["metrics"]["iteration"] == 24
 
 

@@ -59,7 +59,7 @@ def build_task(
     for name, data in (("a training loader", train_data), ("a test loader", test_data)):
         if data is not None and not is_dataset(data):
             given.add(name)
-    _check_given(model, loss, optimizer, scheduler)
+    check_given(model, loss, optimizer, scheduler)
 
     config = validate(cfg, loss_is_given=loss is not None)
     has_views = loss is None and self_supervised.is_self_supervised(config)
@@ -132,7 +132,7 @@ def build_task(
     )
 
 
-def _check_given(model: object, loss: object, optimizer: object, scheduler: object) -> None:
+def check_given(model: object, loss: object, optimizer: object, scheduler: object) -> None:
     parts = {"model": model, "loss": loss, "optimizer": optimizer, "scheduler": scheduler}
     for name, part in parts.items():
         if isinstance(part, type):
@@ -141,7 +141,7 @@ def _check_given(model: object, loss: object, optimizer: object, scheduler: obje
         raise ConfigError("build_task was given an optimizer, so it needs that optimizer's model.")
     scheduled = getattr(scheduler, "optimizer", optimizer)
     if scheduler is not None and (optimizer is None or scheduled is not optimizer):
-        raise ConfigError("build_task was given a scheduler, so it needs that one's optimizer.")
+        raise ConfigError("A scheduler was given, so it needs that one's optimizer.")
 
 
 def _required(component: Component | None, key: str) -> Component:

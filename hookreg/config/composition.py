@@ -19,6 +19,8 @@ from hookreg.config.search_path import group_options, searching
 from hookreg.config.validation import validate
 from hookreg.config.versions import VERSION_BASE
 from hookreg.core.errors import ConfigError, suggest
+from hookreg.core.files import replacing
+from hookreg.core.task import Task
 
 
 def compose(
@@ -40,6 +42,14 @@ def compose(
         if is_converted and original is not None:
             OmegaConf.update(cfg, key, value)
     return cfg
+
+
+def save_config(task: Task) -> None:
+    path = task.checkpoint_folder / "config.yaml"
+    # Testing a run does not change the record of how it was trained.
+    if not (task.settings.test_only and path.exists()):
+        with replacing(path) as file:
+            file.write(to_yaml(task.config).encode())
 
 
 def to_yaml(resolved: dict[str, Any]) -> str:

@@ -153,3 +153,17 @@ def check_plan(hooks: Sequence[Hook], configured: Iterable[str]) -> None:
                     problem = f"HOOKS.{hook.name}.{side}: there is no hook {other}."
                     raise ConfigError(f"{problem} {suggest(other, known)}")
     order_hooks(hooks)
+
+
+def with_passed(
+    configured: Sequence[Hook], hooks: Iterable[Hook], names: Iterable[str]
+) -> list[Hook]:
+    """The run's hooks, checked. One that is passed replaces a configured one of its name."""
+    passed = list(hooks) if isinstance(hooks, Iterable) else [hooks]
+    for hook in passed:
+        if not isinstance(hook, Hook):
+            raise ConfigError(f"hooks takes instances of hookreg.Hook, and {hook!r} is not one.")
+    replaced = {hook.name for hook in passed}
+    plan = [hook for hook in configured if hook.name not in replaced] + passed
+    check_plan(plan, names)
+    return plan

@@ -13,35 +13,67 @@ from omegaconf import OmegaConf
 from hookreg.config.schema import default_tree, leaves
 from hookreg.config.search_path import CONF
 from hookreg.config.self_supervised import is_self_supervised, label_meters
+from hookreg.config.settings import in_sweep
 from hookreg.config.validation import Config
 from hookreg.core.hook import switches_of
 from hookreg.core.registry import REGISTERED
 from hookreg.engine.ranks.group import world_size
 
 
+def changed_keys(tree: dict[str, Any]) -> dict[str, tuple[Any, Any]]:
+    """The value and the default of each key in which they differ. A key with none has null."""
+    defaults = dict(leaves(default_tree())) | _group_defaults()
+    return {
+        key: (value, defaults.get(key))
+        for key, value in leaves(tree)
+        if value != defaults.get(key) and value != {}
+    }
+
+
 def inactive_keys(
-    config: Config, given: Collection[str], device: torch.device, *, has_test_data: bool
+    config: Config,
+    given: Collection[str],
+    device: torch.device,
+    *,
+    has_test_data: bool,
+    host: str | None = None,
 ) -> list[str]:
     """`given` names the arguments of `build_task` that took the config's place."""
-    defaults = dict(leaves(default_tree()))
-    defaults |= _group_defaults()
-    changed = [
-        key
-        for key, value in leaves(config.tree)
-        if value not in (None, {}) and (key not in defaults or value != defaults[key])
-    ]
+    changed = [key for key, (x, _) in changed_keys(config.tree).items() if x not in (None, {})]
     notices = []
     if (
         os.environ.get("TORCHELASTIC_MAX_RESTARTS", "0") != "0"
         and not config.values["CHECKPOINT.DIR"]
     ):
         notices.append("Without CHECKPOINT.DIR, a restart by torchrun begins a new run.")
-    for prefixes, why in _inactive(config, given, device, has_test_data):
+    reasons = list(_inactive(config, given, device, has_test_data))
+    if host is not None:
+        reasons.insert(
+            0, (_the_hosts_business(config), f"under {host} that is the loop's business")
+        )
+    for prefixes, why in reasons:
         keys = [key for key in changed if any(f"{key}.".startswith(f"{p}.") for p in prefixes)]
         changed = [key for key in changed if key not in keys]
         if keys:
             notices.append(f"{', '.join(keys)}: no effect, because {why}.")
     return notices
+
+
+def _the_hosts_business(config: Config) -> list[str]:
+    ours = (
+        "accumulate_steps",
+        "max_iterations",
+        "detect_anomalous_params",
+        "show_dominant_parameters",
+    )
+    return [
+        *(f"OPTIMIZER.{name}" for name in config.tree["OPTIMIZER"] if name not in ours),
+        *("DATA", "LOSS", "METERS", "TASK", "SEED_VALUE", "MACHINE", "DISTRIBUTED"),
+        *("MODEL.NET", "MODEL.HEAD", "MODEL.COMPILE", "MODEL.SYNC_BN_CONFIG"),
+        *("TEST_ONLY", "TEST_MODEL", "TEST_EVERY_NUM_EPOCH", "TEST_EVERY_NUM_ITERS"),
+        *("DDP.uneven_inputs", "DDP.skew_threshold", "DDP.find_unused_parameters"),
+        *("DDP.stall_timeout", "CHECKPOINT.INIT_FROM"),
+    ]
 
 
 def can_sync_bn(device: torch.device) -> bool:
@@ -87,6 +119,8 @@ def _inactive(
         yield ["MODEL.SYNC_BN_CONFIG"], "torch's SyncBatchNorm does not run on the CPU"
     if values["DISTRIBUTED.NUM_NODES"] == 1:
         yield ["DISTRIBUTED.RENDEZVOUS"], "DISTRIBUTED.NUM_NODES is 1"
+    if not in_sweep():
+        yield ["SWEEP"], "this is no --multirun"
     if not has_decay(config):
         yield decay, "this optimizer has no weight decay"
     datasets = [data for data in (config.train_data, config.test_data) if data is not None]

@@ -15,6 +15,7 @@ from hookreg.config.composition import to_yaml
 from hookreg.core.errors import ConfigError
 from hookreg.core.task import Task
 from hookreg.diagnose.dump import parts_from_code
+from hookreg.diagnose.hosted import HOSTED_TASKS
 
 
 def task_for_dump(dump: dict[str, Any], **parts: Any) -> Task:
@@ -38,6 +39,8 @@ def task_for_dump(dump: dict[str, Any], **parts: Any) -> Task:
         "MACHINE": {"DEVICE": "cpu" if saved["MACHINE"]["DEVICE"] == "cpu" else "auto"},
     }
     config["MODEL"]["NET"] |= {} if parts["model"] is not None else dump["built"]["sizes"]
+    if host := dump["built"].get("host"):
+        parts["task_class"], config["LOSS"] = HOSTED_TASKS[host], {}
     if "features" in dump["built"]:
         config["MODEL"]["HEAD"] = saved["MODEL"]["HEAD"] | {
             "in_features": dump["built"]["features"]

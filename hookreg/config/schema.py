@@ -76,6 +76,7 @@ _LOOP_KEYS = {
     "TEST_ONLY": Key(bool, False),
     "TEST_EVERY_NUM_EPOCH": Key(PositiveInt, 1),
     "TEST_EVERY_NUM_ITERS": Key(PositiveInt | None, None),
+    "SWEEP.METRIC": Key(str | None, None),
     "CHECKPOINT.DIR": Key(Path | None, None),
     "CHECKPOINT.INIT_FROM": Key(Path | None, None),
     "CHECKPOINT.KEEP_LAST": Key(PositiveInt | None, 3),

@@ -21,7 +21,9 @@ from hookreg.engine.ranks.group import world_size
 _AUTOCAST = {"fp32": None, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 
-def read_settings(values: Mapping[str, Any], *, untrained: bool) -> Settings:
+def read_settings(
+    values: Mapping[str, Any], *, untrained: bool, is_hosted: bool = False
+) -> Settings:
     if (asked := ranks_asked_for(values)) not in (1, world_size()):
         raise ConfigError(
             f"DISTRIBUTED asks for {asked} ranks, and this job has {world_size()}. `hookreg train` "
@@ -50,7 +52,8 @@ def read_settings(values: Mapping[str, Any], *, untrained: bool) -> Settings:
         num_workers=values["DATA.NUM_DATALOADER_WORKERS"],
         test_every_epochs=values["TEST_EVERY_NUM_EPOCH"],
         test_every_iterations=values["TEST_EVERY_NUM_ITERS"],
-        test_only=values["TEST_ONLY"],
+        test_only=values["TEST_ONLY"] and not is_hosted,
+        is_hosted=is_hosted,
         uneven_inputs=values["DDP.uneven_inputs"],
         find_unused_parameters=values["DDP.find_unused_parameters"],
         stall_timeout=values["DDP.stall_timeout"],

@@ -46,7 +46,9 @@ class Config:
     notices: list[str]
 
 
-def validate(cfg: DictConfig, *, loss_is_given: bool = False) -> Config:
+def validate(
+    cfg: DictConfig, *, loss_is_given: bool = False, device: torch.device | None = None
+) -> Config:
     tree = _resolve(cfg)
     for entry in convert("IMPORTS", tree.get("IMPORTS", []), list[str]):
         import_entry(entry)
@@ -77,7 +79,7 @@ def validate(cfg: DictConfig, *, loss_is_given: bool = False) -> Config:
             extras["HOOKS"],
             values | {"LOSS.name": None if loss_is_given else values["LOSS"].get("name")},
             world_size=max(world_size(), ranks_asked_for(values)),
-            has_gpu=_has_gpu(values["MACHINE.DEVICE"]),
+            has_gpu=_has_gpu(str(device or values["MACHINE.DEVICE"])),
         ),
         notices=notices,
     )

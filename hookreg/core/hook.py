@@ -57,12 +57,16 @@ class Hook:
     primary_only: bool = False
     # True if `on_backward` may object to the step on some ranks only. It costs the ranks a wait.
     rank_local: bool = False
+    # Events that it handles, but can do without in a loop that cannot supply them.
+    optional_events: Sequence[str] = ()
 
     # Provisional, for a hook that is configured outside HOOKS.<name>: what turns it on (True is
     # "on unless disabled"; of several, any), and the config key of each constructor argument that
     # has one.
     config_switch: ClassVar[Switch | tuple[Switch, ...] | bool] = False
     config_keys: ClassVar[Mapping[str, str]] = {}
+    # Provisional: it needs test phases, the data or a rollback, and so hookreg's own loop.
+    needs_runner: bool = False
     # Provisional: the config leaves the hook off in a run with no GPU.
     needs_gpu: ClassVar[bool] = False
     # Provisional: if set, `state_dict` is the same on all ranks, and is saved once under this name
@@ -131,6 +135,10 @@ def handles(hook: Hook | type[Hook], method: str) -> bool:
     """Whether the hook has an implementation of its own."""
     implementation = getattr(hook, method)
     return getattr(implementation, "__func__", implementation) is not getattr(Hook, method)
+
+
+def names_by_event(plan: Sequence[Hook]) -> dict[str, list[str]]:
+    return {event: [hook.name for hook in plan if handles(hook, event)] for event in EVENTS}
 
 
 def check_hook(hook: Hook | type[Hook]) -> None:

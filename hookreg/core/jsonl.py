@@ -6,6 +6,7 @@ import json
 import math
 import os
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -21,6 +22,13 @@ def jsonable(value: Any) -> Any:
     if isinstance(value, list | tuple):
         return [jsonable(item) for item in value]
     return value if value is None or isinstance(value, str | int) else str(value)
+
+
+def read_json(path: Path) -> Any:
+    """None for a file that is missing or cut short."""
+    with suppress(OSError, ValueError):
+        return json.loads(path.read_bytes())
+    return None
 
 
 def append_line(path: Path, record: Mapping[str, Any], *, durable: bool = False) -> None:

@@ -24,6 +24,7 @@ class Settings:
     test_every_epochs: int
     test_every_iterations: int | None
     test_only: bool
+    is_hosted: bool  # in a loop that is not hookreg's
     uneven_inputs: str
     find_unused_parameters: bool
     stall_timeout: float

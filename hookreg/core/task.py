@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor, nn
 
-from hookreg.core.batch import LastBatch, batch_part, count_samples
+from hookreg.core.batch import LastBatch, batch_part, count_samples, named_tensors
 from hookreg.core.collectives import Collectives
 from hookreg.core.errors import ConfigError
 from hookreg.core.gradients import measure_gradients
@@ -30,6 +30,9 @@ POSITION_FIELDS = ("phase", "phase_idx", "train_phase_idx", "iteration", "batche
 
 class Task:
     """Made by `build_task`. Subclass it for batches or losses of another shape."""
+
+    # Provisional: False where a second run of a step has only the value of its loss.
+    can_rerun_loss = True
 
     # Set when the run starts.
     services: Services
@@ -188,6 +191,18 @@ class Task:
         if (dtype := self.settings.autocast_dtype) is None:
             return nullcontext()
         return torch.autocast(self.device.type, dtype, cache_enabled=cache_enabled)
+
+    def named_inputs(self, batch: Any) -> Iterator[tuple[str, Tensor]]:
+        """The batch's tensors, by the names that an incident gives them."""
+        if type(batch) in (list, tuple) and len(batch) == 2:
+            yield from named_tensors(batch[0], "input")
+            yield from named_tensors(batch[1], "target")
+        else:
+            yield from named_tensors(batch, "batch")
+
+    def loss_gradients(self, batch: Any) -> list[Tensor]:
+        """Where the loss cannot be run again: what it has sent back to the model's outputs."""
+        return []
 
     def update_meters(self, meters: Mapping[str, Meter], output: Any, target: Any) -> None:
         with torch.no_grad():

@@ -61,7 +61,7 @@ class _Inquiry:
         task, provenance = self.task, self.provenance
         sample = fresh_sample(task, batch)
         provenance.batch_size = count_samples(sample)
-        provenance.declare("batch", _batch_keys(sample))
+        provenance.declare("batch", task.named_inputs(sample))
 
         self.places.in_loss = False
         try:
@@ -69,7 +69,7 @@ class _Inquiry:
                 output = run_forward(task, sample)
         except Exception as error:
             return self._culprit_of(error, "output", batch)
-        self.writes_to_batch = any(tensor._version for _, tensor in named_tensors(sample))
+        self.writes_to_batch = any(tensor._version for _, tensor in task.named_inputs(sample))
         if batch.model_output is None:  # the loop keeps only the latest batch's
             batch.model_output = output
         broken = [t for _, t in named_tensors(output) if health(t) is Health.BROKEN]
@@ -93,6 +93,8 @@ class _Inquiry:
                 origin = provenance.new_origin("operation", "", mask=origin)
             self._confirm_rows(origin, self._rows_with_bad_loss(output, sample))
             return Finding("loss", origin, batch)
+        if self.ruined_statistics:  # by modules that the loss has run
+            return Finding("statistics", self.ruined_statistics[0], batch)
         if not task.train:
             return None
 
@@ -104,6 +106,8 @@ class _Inquiry:
             if parameter.grad is not None and health(parameter.grad) is not Health.FINITE
         }
         first = min(origins.values(), key=lambda origin: origin.order, default=None)
+        if first is not None and first.place.in_loss and not task.can_rerun_loss:
+            first.rows = self._rows_with_bad_loss(output, sample)
         return None if first is None else Finding("gradient", first, batch, list(origins))
 
     def _confirm_rows(self, origin: Origin, harmed: list[int]) -> None:
@@ -122,6 +126,10 @@ class _Inquiry:
     def _rows_with_bad_loss(self, output: Any, sample: Any) -> list[int]:
         """A loss that reduces in one operation shows no rows, so it is given one at a time."""
         size, rows = self.provenance.batch_size or 0, []
+        if not self.task.can_rerun_loss:
+            by_row = (x for x in self.task.loss_gradients(sample) if x.shape[:1] == (size,))
+            broken = (x.abs() for x in by_row if health(x) is not Health.FINITE)
+            return sorted({row for gradient in broken for row in bad_rows(gradient)})
         # Not every loss can take a single row.
         with torch.no_grad(), suppress(Exception):
             for row in range(size):
@@ -159,14 +167,6 @@ class _Inquiry:
             if tensors and tensors[0].shape[:1] == (provenance.batch_size,):
                 origin.rows = largest_rows(tensors[0])
             self.ruined_statistics.append(origin)
-
-
-def _batch_keys(sample: Any) -> Iterator[tuple[str, Tensor]]:
-    if type(sample) in (list, tuple) and len(sample) == 2:
-        yield from named_tensors(sample[0], "input")
-        yield from named_tensors(sample[1], "target")
-    else:
-        yield from named_tensors(sample, "batch")
 
 
 def _row(row: int, size: int, tensor: Tensor) -> Tensor:

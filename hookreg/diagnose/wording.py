@@ -73,10 +73,12 @@ def _headline(task: Task, finding: Finding) -> Incident:
         message = f"this batch ruins the running statistic {origin.name} of {who}."
         return Incident("nonfinite_state", message, module=place.module)
     details = {"operation": place.backward or origin.name}
+    if place.in_loss and not task.can_rerun_loss:
+        details = {}
     if finding.symptom == "gradient":
         message = (
             f"the backward pass of {who} gives a gradient that is not finite."
-            if place.backward
+            if place.backward or (place.in_loss and not task.can_rerun_loss)
             else f"{who} computes a value that is not finite, which the forward pass hides, but "
             "which reaches the gradients."
         )
@@ -95,6 +97,8 @@ def _headline(task: Task, finding: Finding) -> Incident:
 
 
 def _operation_facts(task: Task, origin: Origin) -> list[str]:
+    if origin.place.in_loss and not task.can_rerun_loss:
+        return ["It arose in the loop's code after the model, which is not run again."]
     facts = []
     if origin.source == "operation" and (operation := origin.place.backward or origin.name):
         is_literal = operation in ("scalar_tensor", "lift_fresh")

@@ -23,6 +23,7 @@ from hookreg.engine.phases import Phases
 from hookreg.engine.plan import Plan
 from hookreg.engine.ranks.agreement import Agreement
 from hookreg.engine.ranks.job import Job
+from hookreg.engine.ranks.replicas import Replicas
 from hookreg.engine.ranks.sharing import LoaderLost
 from hookreg.engine.rewind import rewound
 from hookreg.engine.signals import SignalWatch
@@ -46,7 +47,8 @@ class Engine:
         self.hooks = Dispatcher(task, hooks)
         self.incidents = IncidentDesk(self.hooks)
         self.agreement = Agreement(task, job, self.incidents, signals)
-        self.update = GuardedUpdate(self.hooks, self.incidents, self.agreement)
+        replicas = Replicas(task, self.agreement) if task.world_size > 1 else None
+        self.update = GuardedUpdate(self.hooks, self.incidents, self.agreement, replicas)
         self.tally = Tally(task, job)
         self.modes = Modes(task.base_model, task.loss)
         self.feeds = {"train": make_feed(task, task.train_data, train=True)}

@@ -35,7 +35,8 @@ class Objections:
 class IncidentDesk:
     """With one rank, an incident is taken at once. With more, at their next meeting."""
 
-    def __init__(self, hooks: Dispatcher) -> None:
+    def __init__(self, hooks: Dispatcher, *, can_roll_back: bool = True) -> None:
+        self.can_roll_back = can_roll_back
         self.hooks = hooks
         self.task = hooks.task
         self.step_is_open = False
@@ -57,6 +58,9 @@ class IncidentDesk:
         if incident.action == "skip" and not self.step_is_open:
             incident.action = "warn"
             incident.message += "\nNothing was skipped: a skip must be asked for before the update."
+        if incident.action == "rollback" and not self.can_roll_back:
+            incident.action = "stop"
+            incident.message += "\nOnly hookreg's own loop can roll back."
         if incident.action == "rollback" and not (self.step_is_open and task.train):
             incident.action = "stop"
             incident.message += "\nA rollback must be asked for in training, before the update."

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import logging
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext, suppress
 from datetime import datetime
 from itertools import count
 from pathlib import Path
@@ -14,6 +14,7 @@ from filelock import FileLock, Timeout
 
 from hookreg.core.errors import ConfigError
 from hookreg.core.log import as_plain_text, log
+from hookreg.engine.ranks.job import Job
 
 
 @contextmanager
@@ -35,6 +36,16 @@ def claim(requested: Path | None) -> Iterator[Path]:
         yield folder
     finally:
         lock.release()
+
+
+@contextmanager
+def shared(requested: Path | None, job: Job) -> Iterator[Path]:
+    """Rank 0 claims it, and tells the others."""
+    with claim(requested) if job.is_primary else nullcontext() as claimed:
+        folder = job.value_of(0, claimed)
+        if folder is None or not folder.is_dir():
+            raise ConfigError(f"Rank {job.rank} cannot see {folder}. All nodes must share it.")
+        yield folder
 
 
 def _new_folder() -> Path:
@@ -65,27 +76,36 @@ class _Terminal(logging.Handler):
             print(line, file=stream, flush=True)
 
 
+_settings_before: list[tuple[int, bool, bool]] = []
+
+
 @contextmanager
-def logging_to(folder: Path, rank: int) -> Iterator[None]:
+def logging_to(
+    folder: Path,
+    rank: int,
+    terminal_level: int = logging.INFO,
+    is_ours: Callable[[logging.LogRecord], bool] = bool,
+) -> Iterator[None]:
     """Only rank 0 speaks on the terminal."""
     path = folder / (f"log.rank{rank}.txt" if rank else "log.txt")
     file = logging.FileHandler(path, encoding="utf-8", errors="backslashreplace")
     file.setFormatter(_PlainText("%(asctime)s %(levelname)s %(message)s"))
-    terminal = _Terminal(logging.INFO)
+    terminal = _Terminal(terminal_level)
     terminal.setFormatter(_PlainText())
-    # A user's logging config may have switched off the loggers that existed before it.
-    before = log.level, log.propagate, log.disabled
+    # A user's logging config may have switched off the loggers that existed before it. A stack,
+    # so that of several runs, whichever ends last puts back what the first has found.
+    _settings_before.append((log.level, log.propagate, log.disabled))
     log.setLevel(logging.DEBUG)
     log.propagate = log.disabled = False
-    log.addHandler(file)
-    if rank == 0:
-        log.addHandler(terminal)
+    for handler in (file, terminal) if rank == 0 else (file,):
+        handler.addFilter(is_ours)
+        log.addHandler(handler)
     try:
         yield
     finally:
         log.removeHandler(terminal)
         log.removeHandler(file)
-        level, log.propagate, log.disabled = before
+        level, log.propagate, log.disabled = _settings_before.pop()
         log.setLevel(level)
         with suppress(OSError):
             file.close()

@@ -6,11 +6,11 @@ import traceback
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing
 
-from hookreg.core.errors import ConfigError, TrainingAborted
+from hookreg.core.errors import TrainingAborted
 from hookreg.core.hook import Hook
 from hookreg.core.log import log
 from hookreg.core.task import Task
-from hookreg.engine import loop, run_folder
+from hookreg.engine import loop, outcome, run_folder
 from hookreg.engine.engine import Engine
 from hookreg.engine.ranks import job as jobs
 from hookreg.engine.ranks.watchdog import Watchdog
@@ -29,7 +29,9 @@ def launch(task: Task, hooks: Sequence[Hook], save_config: Callable[[], None]) -
             engine = stack.enter_context(closing(Engine(task, hooks, job, signals, save_config)))
             engine.restore()
             has_started = True
+            outcome.begin(task, engine.hooks.plan)
             loop.train(engine)
+            outcome.record(task, stop_reason=engine.agreement.stop_reason)
         except BaseException as error:
             is_agreed = engine is not None and _is_agreed(engine, error)
             cause = None if is_agreed or watchdog is None else watchdog.first_failure(error)
@@ -44,12 +46,7 @@ def launch(task: Task, hooks: Sequence[Hook], save_config: Callable[[], None]) -
 
 def _open_folder(task: Task, job: jobs.Job, stack: ExitStack) -> None:
     folder = getattr(task, "checkpoint_folder", task.settings.run_folder)
-    if job.is_primary:
-        folder = stack.enter_context(run_folder.claim(folder))
-    folder = job.value_of(0, folder)
-    if folder is None or not folder.is_dir():
-        raise ConfigError(f"Rank {job.rank} cannot see {folder}. All nodes must share it.")
-    task.checkpoint_folder = folder
+    task.checkpoint_folder = folder = stack.enter_context(run_folder.shared(folder, job))
     stack.enter_context(run_folder.logging_to(folder, job.rank))
     log.info("Run folder: %s", folder)
     if job.world_size > 1:
@@ -77,6 +74,7 @@ def _wind_up(engine: Engine, error: BaseException, *, is_agreed: bool) -> None:
         # For the log file. The terminal gets it from whoever catches the error.
         log.debug("The run failed.\n%s", "".join(traceback.format_exception(error)).rstrip())
     engine.incidents.record_undelivered()
+    outcome.record(engine.task, error=error)
     if newest := engine.checkpoints.newest:
         log.warning(
             "Last good checkpoint: %s\nTo resume, run the same command, with CHECKPOINT.DIR=%s",

@@ -24,18 +24,24 @@ from hookreg.engine.ranks.sharing import LoaderLost
 class GuardedUpdate:
     """`begin`, then `backward` for each batch, then `settle` and, if the step stands, `apply`."""
 
-    def __init__(self, hooks: Dispatcher, incidents: IncidentDesk, agreement: Agreement) -> None:
+    def __init__(
+        self,
+        hooks: Dispatcher,
+        incidents: IncidentDesk,
+        agreement: Agreement,
+        replicas: Replicas | None,
+    ) -> None:
         self.task = task = hooks.task
         self.hooks = hooks
         self.incidents = incidents
         self.agreement = agreement
-        self.replicas = Replicas(task, agreement) if task.world_size > 1 else None
+        self.replicas = replicas
         closure = inspect.signature(task.optimizer.step).parameters.get("closure")
         self._needs_closure = closure is not None and closure.default is closure.empty
         if self._needs_closure and self.replicas:
             raise ConfigError(f"{type(task.optimizer).__name__} needs a closure, and so one rank.")
         local = [hook for hook in hooks.plan if hook.rank_local and handles(hook, "on_backward")]
-        self._last_local_hook = local[-1] if local and self.replicas else None
+        self._last_local_hook = local[-1] if local else None
         self._weight = 0.0
         self._objections_seen = 0
         self.survey()
@@ -58,6 +64,10 @@ class GuardedUpdate:
             factor = task.lr_factor(task)
             for group in task.optimizer.param_groups:
                 group["lr"] = group.setdefault("initial_lr", group["lr"]) * factor
+        self._note_learning_rate()
+
+    def _note_learning_rate(self) -> None:
+        task = self.task
         rate = task.optimizer.param_groups[0].get("lr")
         task.step_lr = None if rate is None else float(rate)
 
@@ -84,7 +94,7 @@ class GuardedUpdate:
 
     def settle(self) -> bool:
         """Let the hooks see the gradients. True if none of them, on any rank, objects."""
-        correction = self._hear_ranks(self.replicas) if self.replicas else 1.0
+        correction = self._weigh()
         if self._weight and not self.incidents.vetoed():
             self.unscale(correction)
             self.task.sections.enter(OTHER)
@@ -92,8 +102,10 @@ class GuardedUpdate:
             self.hooks.fire("on_backward", is_last=self._ends_objections)
         return self.incidents.close_step() and self._weight > 0
 
-    def _hear_ranks(self, replicas: Replicas) -> float:
-        """Returns the factor that makes the summed gradients a mean."""
+    def _weigh(self) -> float:
+        """Learn the step's whole weight. Returns the factor that makes its gradients a mean."""
+        if (replicas := self.replicas) is None:
+            return 1.0
         task, reports = self.task, replicas.finish()
         if any(letter.lost_its_loader for letter in self.agreement.mail):
             raise LoaderLost
@@ -113,7 +125,7 @@ class GuardedUpdate:
         incidents = self.incidents
         has_objected = incidents.objections > self._objections_seen
         self._objections_seen = incidents.objections
-        if not self.replicas:
+        if self.task.world_size == 1:
             return incidents.vetoed()
         if (has_objected and not hook.rank_local) or hook is self._last_local_hook:
             self.agreement.meet(Meeting.AFTER_BACKWARD)
@@ -132,10 +144,10 @@ class GuardedUpdate:
         self.buffers.restore()
         self.clear_gradients()
 
-    def apply(self, reevaluate: Callable[[], float]) -> None:
+    def apply(self, reevaluate: Callable[[], float] | None = None) -> None:
         task = self.task
         task.sections.enter("optimizer")
-        if self._needs_closure:
+        if self._needs_closure and reevaluate is not None:
             # The first value that such an optimizer asks for is the one that the hooks have seen.
             known = [task.step_loss]
             task.optimizer.step(lambda: known.pop() if known else reevaluate())

@@ -92,6 +92,11 @@ class CheckpointKeeper:
         """Before `on_start`: resume the run folder if it has a checkpoint, or begin."""
         task, settings = self.task, self.task.settings
         newest = self._load_newest()
+        if newest and "host" in newest.state:
+            raise ConfigError(
+                f"{newest.path} is from {newest.state['host']}, and lacks what the loop needs "
+                "to resume. Choose a new CHECKPOINT.DIR; INIT_FROM can bring the weights."
+            )
         if newest and settings.test_only:
             # The file that a run began from is not what its owner wants tested.
             began_from = newest.state["config"]["CHECKPOINT"]["INIT_FROM"]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from datetime import timedelta
 from typing import Any, TypeVar
 
 import torch.distributed as dist
@@ -11,7 +12,7 @@ import torch.distributed as dist
 from hookreg.core import rng
 from hookreg.core.collectives import Collectives, GroupCollectives
 from hookreg.core.errors import ConfigError
-from hookreg.core.hook import EVENTS, Hook, handles
+from hookreg.core.hook import Hook, names_by_event
 from hookreg.core.ordering import order_hooks
 from hookreg.core.task import Task
 from hookreg.engine.ranks.group import NO_TIMEOUT
@@ -63,10 +64,8 @@ class Job:
         return box[0]
 
     def check_same_plan(self, task: Task, hooks: Sequence[Hook]) -> None:
-        plan = {
-            f"the hooks of {event}": [h.name for h in order_hooks(hooks) if handles(h, event)]
-            for event in EVENTS
-        }
+        by_event = names_by_event(order_hooks(hooks)).items()
+        plan = {f"the hooks of {event}": names for event, names in by_event}
         own = {name: getattr(task.settings, name) for name in _SHARED_SETTINGS} | plan
         own |= {"meters": list(task.meters), "having test data": task.test_data is not None}
         first, *others = self.gather(own)
@@ -79,12 +78,12 @@ class Job:
 
 
 @contextmanager
-def opened(task: Task) -> Iterator[Job]:
+def opened(task: Task, timeout: timedelta | None = NO_TIMEOUT) -> Iterator[Job]:
     if task.world_size == 1:
         yield Job(Collectives())
         return
-    control = dist.new_group(backend="gloo", timeout=NO_TIMEOUT)
-    gradients = dist.new_group(timeout=NO_TIMEOUT)
+    control = dist.new_group(backend="gloo", timeout=timeout)
+    gradients = dist.new_group(timeout=timeout)
     yield Job(GroupCollectives(control, rng.CPU), gradients)
     # Not after a failure, when tearing a group down can wait for ranks that are gone.
     for group in (gradients, control):

@@ -6,8 +6,8 @@ unused, or it had no batch) finishes the reduction with zeros, and says so in th
 
 # No postponed annotations here: DDP checks those of its communication hook.
 import operator
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 
 import torch
 import torch.distributed as dist
@@ -119,9 +119,7 @@ class Replicas:
         if loss.requires_grad and batch.weight:
             self.task.scaled(loss, batch.weight, self.expected_weight).backward()
         elif loss.requires_grad:
-            # Nothing of it may reach other ranks, and nothing that they send may stay here.
-            with _zero_gradients(self._trainable):
-                loss.backward(torch.zeros_like(loss))
+            backward_nothing(loss, self._trainable)
         if not batch.is_filler and self._collect is None and (is_last or batches[-1].is_filler):
             unused = {parameter for parameter in self._inside if parameter.grad is None}
             self._mail.unused = tuple(n for n, p in self.task.trained_parameters if p in unused)
@@ -218,10 +216,12 @@ def _is_untouched(parameter: nn.Parameter, earlier: tuple[Tensor, int] | None) -
     )
 
 
-@contextmanager
-def _zero_gradients(parameters: Sequence[nn.Parameter]) -> Iterator[None]:
-    """A zero to start from is not enough: times a NaN, it is a NaN."""
+def backward_nothing(loss: Tensor, parameters: Sequence[nn.Parameter]) -> None:
+    """Nothing of the batch may reach other ranks, and nothing that they send may stay here.
+
+    A zero to start from is not enough: times a NaN, it is a NaN.
+    """
     with ExitStack() as handles:
         for parameter in parameters:
             handles.enter_context(parameter.register_hook(torch.zeros_like))
-        yield
+        loss.backward(torch.zeros_like(loss))

@@ -16,6 +16,7 @@ class Checkpoint(Hook):
     """It writes during its own turn, so a hook that comes after it finds the file."""
 
     stage = Stage.SAVE
+    optional_events = ("on_phase_end",)
     config_switch = True
     config_keys: ClassVar[Mapping[str, str]] = {
         "every_phases": "CHECKPOINT.CHECKPOINT_FREQUENCY",
@@ -33,6 +34,7 @@ class Checkpoint(Hook):
     ) -> None:
         self.every_phases = every_phases
         self.every_iterations = every_iterations
+        self.needs_runner = best_metric is not None
         self.monitor = None
         if best_metric is not None:
             keys = self.config_keys

@@ -19,6 +19,7 @@ class EarlyStopping(Hook):
     # After the hooks that may log the metric, and before the count is saved.
     stage = Stage.SAVE
     before = ("checkpoint",)
+    needs_runner = True
 
     def __init__(
         self,

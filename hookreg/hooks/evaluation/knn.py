@@ -23,6 +23,7 @@ class Knn(Hook):
     """Each of the `k` nearest by cosine votes with the weight exp(cosine / temperature)."""
 
     stage = Stage.REPORT
+    needs_runner = True
 
     def __init__(
         self,

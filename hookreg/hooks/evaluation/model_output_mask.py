@@ -21,6 +21,7 @@ KEY = "METERS.model_output_mask"
 class ModelOutputMask(Hook):
     """The loss and the guards see the output as it is."""
 
+    needs_runner = True
     config_switch = Switch(KEY, default=False)
 
     def on_start(self, task: Task) -> None:

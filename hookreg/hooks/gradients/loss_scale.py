@@ -41,6 +41,7 @@ class DynamicScale:
 class LossScale(Hook):
     stage = Stage.CHECK
     after = ("check_nan",)  # a NaN from the forward pass is no overflow
+    optional_events = ("on_phase_start", "on_phase_end")
     config_switch = Switch("AMP.dtype", when="fp16")
     config_keys: ClassVar[Mapping[str, str]] = {"setting": "AMP.loss_scale"}
 

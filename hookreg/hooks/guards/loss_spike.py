@@ -33,6 +33,7 @@ class LossSpike(Hook):
         lookback: NonNegativeInt = 2,
     ) -> None:
         self.action = action
+        self.needs_runner = action == "rollback"
         self.threshold = threshold
         self.max_skips = max_skips
         self.max_rollbacks = max_rollbacks

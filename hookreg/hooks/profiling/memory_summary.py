@@ -21,6 +21,7 @@ class MemorySummary(Hook):
     stage = Stage.REPORT
     primary_only = True
     needs_gpu = True
+    optional_events = ("on_phase_start", "on_forward")
     config_switch = Switch("HOOKS.MEMORY_SUMMARY.PRINT_MEMORY_SUMMARY", default=True)
     config_keys: ClassVar[Mapping[str, str]] = {
         "iteration": "HOOKS.MEMORY_SUMMARY.LOG_ITERATION_NUM"

@@ -21,6 +21,7 @@ class Metrics(Hook):
     stage = Stage.SAVE
     before = ("checkpoint",)
     primary_only = True
+    optional_events = ("on_phase_start", "on_phase_end")
     config_switch = True
 
     def on_start(self, task: Task) -> None:

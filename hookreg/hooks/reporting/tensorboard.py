@@ -42,6 +42,7 @@ class TensorBoard(Hook):
     stage = Stage.SAVE
     before = ("checkpoint",)
     primary_only = True
+    optional_events = ("on_phase_start", "on_phase_end")
     config_switch = Switch(f"{_SECTION}.USE_TENSORBOARD", default=False)
     config_keys: ClassVar[Mapping[str, str]] = {
         "flush_minutes": f"{_SECTION}.FLUSH_EVERY_N_MIN",

@@ -11,6 +11,8 @@ from hookreg.core.task import Task
 class MethodHook(Hook):
     """Holds what the step's batches gave the loss, for `on_update` to put in its state."""
 
+    needs_runner = True
+
     def __init__(self) -> None:
         self.pending: list[Tensor] = []
 

@@ -1,0 +1,81 @@
+"""A task around a model and an optimizer that the user's own loop, or Lightning, drives."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from omegaconf import DictConfig
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import ReduceLROnPlateau
+
+from hookreg.config.build import build_hooks, check_given
+from hookreg.config.composition import compose
+from hookreg.config.hook_entries import with_passed
+from hookreg.config.notices import inactive_keys
+from hookreg.config.settings import read_settings
+from hookreg.config.validation import validate
+from hookreg.core.collectives import Collectives, GroupCollectives
+from hookreg.core.errors import ConfigError
+from hookreg.core.hook import Hook
+from hookreg.core.modules import unwrap
+from hookreg.core.task import Task
+from hookreg.diagnose.hosted import HostedTask
+from hookreg.engine.ranks.group import world_size
+
+
+def as_config(overrides: Sequence[str] | DictConfig) -> DictConfig:
+    return overrides if isinstance(overrides, DictConfig) else compose(overrides)
+
+
+def hosted_task(
+    task_class: type[HostedTask],
+    cfg: DictConfig,
+    model: nn.Module,
+    optimizer: Optimizer,
+    *,
+    scheduler: Any = None,
+    hooks: Iterable[Hook] = (),
+) -> tuple[Task, list[Hook]]:
+    """Nothing is built, moved or seeded."""
+    check_given(model, None, optimizer, scheduler)
+    if not (isinstance(model, nn.Module) and isinstance(optimizer, Optimizer)):
+        raise ConfigError(f"{task_class.host} takes an nn.Module, and then its torch optimizer.")
+    if isinstance(scheduler, ReduceLROnPlateau):
+        raise ConfigError("ReduceLROnPlateau follows a metric of yours. Step it in your loop.")
+    is_replicated = any(isinstance(part, DistributedDataParallel) for part in model.modules())
+    if world_size() > 1 and not is_replicated:
+        raise ConfigError("In a job of several ranks, give the DistributedDataParallel wrapper.")
+    device = next(model.parameters(), optimizer.param_groups[0]["params"][0]).device
+    config = validate(cfg, device=device)
+    configured = build_hooks(config)
+    given = ["model", "loss", "optimizer", "train_data", "a training loader"]
+    task = task_class(
+        model=model,
+        base_model=unwrap(model),
+        loss=_in_the_hosts_hands,
+        optimizer=optimizer,
+        scheduler=scheduler,
+        lr_factor=None,
+        meters={},
+        train_data=None,
+        test_data=None,
+        device=device,
+        settings=read_settings(config.values, untrained=False, is_hosted=True),
+        config=config.tree,
+        hooks=configured,
+        dist=GroupCollectives(None, device) if world_size() > 1 else Collectives(),
+        built={"given": ["model"], "sizes": {}, "host": task_class.host},
+        notices=[
+            *config.notices,
+            *inactive_keys(config, given, device, has_test_data=False, host=task_class.host),
+        ],
+    )
+    task.max_iteration = task.settings.max_iterations
+    return task, with_passed(configured, hooks, config.tree["HOOKS"])
+
+
+def _in_the_hosts_hands(*_: object) -> None:
+    raise ConfigError("task.loss cannot be called here, because the loop computes the loss itself.")

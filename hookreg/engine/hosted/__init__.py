@@ -1,0 +1,1 @@
+"""The guarded update inside a loop that someone else runs."""

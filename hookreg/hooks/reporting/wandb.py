@@ -1,0 +1,99 @@
+"""Sends the run's numbers and incidents to Weights & Biases, all against the iteration."""
+
+from __future__ import annotations
+
+import importlib
+import importlib.util
+import uuid
+from collections.abc import Sequence
+from typing import Any, Literal
+
+from hookreg.core import rng
+from hookreg.core.errors import ConfigError
+from hookreg.core.hook import Hook, Stage
+from hookreg.core.incident import Incident
+from hookreg.core.jsonl import jsonable
+from hookreg.core.log import log
+from hookreg.core.registry import register_hook
+from hookreg.core.task import POSITION_FIELDS, Task
+
+
+@register_hook("wandb")
+class Wandb(Hook):
+    """An option that is left out is W&B's to choose, from its variables and settings."""
+
+    stage = Stage.SAVE  # after the hooks that log
+    before = ("checkpoint",)
+    primary_only = True
+    optional_events = ("on_phase_end",)
+
+    def __init__(
+        self,
+        project: str | None = None,
+        entity: str | None = None,
+        run_name: str | None = None,
+        group: str | None = None,
+        tags: Sequence[str] = (),
+        mode: Literal["online", "offline", "disabled"] | None = None,
+    ) -> None:
+        if importlib.util.find_spec("wandb") is None:
+            raise ConfigError("The hook wandb needs the client: pip install wandb")
+        self.options = {"project": project, "entity": entity, "name": run_name, "group": group}
+        self.options |= {"tags": list(tags) or None, "mode": mode}  # type: ignore[dict-item]
+        self.run_id = uuid.uuid4().hex[:12]
+        self.incidents = 0
+        self._run: Any = None
+
+    def on_start(self, task: Task) -> None:
+        with rng.preserved(task.device):
+            wandb = importlib.import_module("wandb")
+            try:
+                self._run = wandb.init(
+                    **self.options,
+                    id=self.run_id,
+                    resume="allow" if task.iteration else None,
+                    dir=task.checkpoint_folder,
+                    config=jsonable(task.config),
+                    reinit="create_new",  # a run of the user's own is left alone
+                )
+            except wandb.Error as error:
+                raise ConfigError(f"HOOKS.{self.name}: {error}") from error
+        # W&B's own step cannot go back, as a resumed or rolled-back run does.
+        self._run.define_metric("*", step_metric="iteration")
+
+    def on_step(self, task: Task) -> None:
+        if task.train and task.logged and not task.accumulating:
+            self._send(task, "step", {"loss": task.step_loss, "lr": task.step_lr} | task.logged)
+
+    def on_phase_end(self, task: Task) -> None:
+        self._send(task, task.phase, task.metrics)
+
+    def on_incident(self, task: Task, incident: Incident) -> None:
+        self.incidents += 1
+        if self._run is not None:
+            self._send(task, "incidents", {"count": self.incidents, incident.kind: 1})
+            self._run.summary["last_incident"] = jsonable(str(incident))
+
+    def _send(self, task: Task, section: str, values: dict[str, Any]) -> None:
+        named = {f"{section}/{n}": x for n, x in values.items() if n not in POSITION_FIELDS}
+        try:
+            self._run.log(named | {"iteration": task.iteration})
+        except Exception as error:  # a tracker is not worth the run
+            log.warning("W&B did not take iteration %d: %.200r", task.iteration, error)
+
+    def on_end(self, task: Task) -> None:
+        self._finish(0)
+
+    def on_exception(self, task: Task, error: BaseException) -> None:
+        self._finish(1)
+
+    def _finish(self, exit_code: int) -> None:
+        run, self._run = self._run, None
+        if run is not None:
+            run.finish(exit_code=exit_code)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"run_id": self.run_id, "incidents": self.incidents}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.run_id, self.incidents = state["run_id"], state["incidents"]

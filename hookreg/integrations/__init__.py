@@ -1,0 +1,1 @@
+"""hookreg inside a loop of your own, or of another library."""

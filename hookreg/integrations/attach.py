@@ -1,0 +1,230 @@
+"""hookreg's guards in a training loop of your own."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
+from typing import Any, Self
+
+import torch
+from omegaconf import DictConfig
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+from torch.optim import Optimizer
+
+from hookreg.config.composition import save_config
+from hookreg.config.hosted import as_config, hosted_task
+from hookreg.core import rng
+from hookreg.core.batch import LastBatch, count_samples
+from hookreg.core.errors import ConfigError
+from hookreg.core.hook import Hook
+from hookreg.core.log import log
+from hookreg.core.losses import split_loss
+from hookreg.core.modules import unwrap
+from hookreg.core.task import Task
+from hookreg.diagnose.hosted import RecordedTask
+from hookreg.engine.hosted import saving
+from hookreg.engine.hosted.engine import HostedEngine, check_needs
+from hookreg.integrations.calls import CallRecorder
+
+_LACKING = dict.fromkeys(("on_phase_start", "on_phase_end"), "it does not see your loop's epochs")
+_attached: list[Attachment] = []
+
+
+def attach(
+    model: nn.Module,
+    optimizer: Optimizer,
+    overrides: Sequence[str] | DictConfig = (),
+    *,
+    scheduler: Any = None,
+    hooks: Iterable[Hook] = (),
+    state: Mapping[str, Any] | None = None,
+) -> Attachment:
+    """Guard `model`. `step` takes the place of zero_grad, backward, and both objects' steps.
+
+    `state` is what `state_dict` gave in an earlier run. Nothing is restored without it.
+    """
+    cfg = as_config(overrides)
+    task, plan = hosted_task(RecordedTask, cfg, model, optimizer, scheduler=scheduler, hooks=hooks)
+    check_needs(plan, "attach", _LACKING)
+    # A notebook's cell that is run again.
+    for earlier in [run for run in _attached if run.task.base_model is unwrap(model)]:
+        if earlier.task.optimizer is optimizer or not earlier._is_in_block:
+            earlier.close()
+    return Attachment(HostedEngine(task, plan, state, partial(save_config, task)))
+
+
+class _StopRequested(BaseException):
+    """Carries a hook's request to stop out of the user's loop, to the end of the block."""
+
+
+class Attachment:
+    def __init__(self, engine: HostedEngine) -> None:
+        self._engine = engine
+        self.task: Task = engine.task
+        self.skipped = False
+        self._is_in_block = False
+        self._has_snapshot = False
+        self._held: dict[nn.Parameter, Tensor | None] | None = None
+        replicas = (m for m in self.task.model.modules() if isinstance(m, DistributedDataParallel))
+        self._ddp = next(replicas, None)
+        with engine.closing_on_failure():
+            engine.begin_phase()
+        self._recorder = CallRecorder(self.task, self._before_call)
+        _attached.append(self)
+
+    def __enter__(self) -> Self:
+        self._is_in_block = True
+        return self
+
+    def __exit__(self, _kind: object, error: BaseException | None, _traceback: object) -> bool:
+        if error is None or isinstance(error, _StopRequested):
+            self.close()
+            return error is not None and error.args[0] is self
+        self._engine.fail(error)
+        self._detach()
+        return False
+
+    @contextmanager
+    def forward(self) -> Iterator[None]:
+        """Autocast, and under DDP no exchange of gradients until a step's last batch."""
+        with self.task.autocast(), ExitStack() as stack:
+            if self._ddp is not None and not self._ends_step():
+                stack.enter_context(self._ddp.no_sync())
+            yield
+
+    def step(self, loss: Tensor | Mapping[str, Any], weight: float | Tensor | None = None) -> bool:
+        """Backward, guards and update. True if the optimizer stepped.
+
+        `weight` is how many things the loss is the mean of; by default, the model's input rows.
+        """
+        engine = self._engine
+        if not engine.is_open:
+            raise RuntimeError("This run has ended. Attach again to train on.")
+        try:
+            with engine.closing_on_failure(), self._recorder.own_step() as calls:
+                updated = self._step(loss, weight, calls)
+        except BaseException:
+            self._detach()
+            raise
+        if engine.agreement.stop_reason is not None:
+            with engine.speaking():
+                log.warning("Stopped at iteration %d: %s", self.task.iteration, self.stop_reason)
+            self.close()
+            if self._is_in_block:
+                raise _StopRequested(self)
+        return updated
+
+    @property
+    def stop_reason(self) -> str | None:
+        return self._engine.agreement.stop_reason
+
+    def state_dict(self) -> dict[str, Any]:
+        """The counters and the hooks' state, such as the loss scale and the averaged model."""
+        return saving.capture(self._engine.hooks)
+
+    def close(self) -> None:
+        """What leaving the block does. Batches that are left over make a last, short step."""
+        engine = self._engine
+        try:
+            if engine.is_open:
+                with engine.closing_on_failure(), self._recorder.own_step():
+                    if engine.step_is_open():
+                        self._settle_leftovers()
+                    if self.task.batches:
+                        engine.end_phase()
+                    engine.finish()
+        finally:
+            self._detach()
+
+    def _before_call(self) -> None:
+        if not self._has_snapshot:
+            self._has_snapshot = True
+            self._engine.update.buffers.take()
+
+    def _ends_step(self) -> bool:
+        so_far = len(self.task.step_batches) if self._engine.step_is_open() else 0
+        return so_far + 1 >= self.task.settings.accumulate_steps
+
+    def _step(self, result: Any, weight: float | Tensor | None, calls: list[Any]) -> bool:
+        engine, task = self._engine, self.task
+        loss, parts = split_loss(result)
+        if not loss.requires_grad:
+            raise ConfigError("step takes the loss with its graph: not detached or under no_grad.")
+        batch = self._as_batch(loss, weight, calls)
+        batch.loss_parts = parts
+        if loss.is_cpu or task.world_size > 1:  # where guards look before the backward pass
+            self._trace_if_broken(loss, batch)
+        ends_step = self._ends_step()
+        self._take_back_gradients()
+        with torch.autocast(task.device.type, enabled=False):
+            engine.take_batch(batch, loss, task.settings.accumulate_steps)
+            _keep_calls_with_gradient(batch)
+            updated = ends_step and engine.settle()
+            self.skipped = ends_step and not updated
+            engine.end_batch()
+        if not ends_step:
+            self._hold_gradients()
+        elif self._has_snapshot:
+            self._has_snapshot = False
+        else:  # the loop goes around the model's __call__, so this is the last chance
+            engine.update.buffers.take()
+        return updated
+
+    def _as_batch(self, loss: Tensor, weight: float | Tensor | None, calls: list[Any]) -> LastBatch:
+        given = [*calls[-1]["args"], *calls[-1]["kwargs"].values()] if calls else []
+        sample = {"input": given[0] if given else None, "calls": calls, "loss": loss.detach()}
+        weight = float((count_samples(given) or 1) if weight is None else weight)
+        if not 0 <= weight < math.inf:
+            raise ConfigError(f"A batch's weight is a count, such as of its tokens, not {weight}.")
+        random = calls[0]["random"] if calls else rng.torch_state(self.task.device)
+        return LastBatch(sample, weight=weight, random=random, model_output=self._recorder.output)
+
+    def _trace_if_broken(self, loss: Tensor, batch: LastBatch) -> None:
+        """There will be no backward pass to show which calls and rows this loss comes from."""
+        if batch.weight and not math.isfinite(loss.item()):
+            trained = [p for _, p in self.task.trained_parameters if p.requires_grad]
+            with suppress(RuntimeError), self.task.services.step_rewound():
+                torch.autograd.grad(loss, trained, retain_graph=True, allow_unused=True)
+            _keep_calls_with_gradient(batch)
+
+    def _hold_gradients(self) -> None:
+        """Out of reach of another model's backward pass, until this step goes on."""
+        if len(_attached) > 1:
+            self._held = {
+                parameter: parameter.grad for _, parameter in self.task.trained_parameters
+            }
+            for parameter, gradient in self._held.items():
+                parameter.grad = None
+                if gradient is not None and self._ddp is not None:  # it may be DDP's own memory
+                    self._held[parameter] = gradient.clone()
+
+    def _take_back_gradients(self) -> None:
+        for parameter, gradient in (self._held or {}).items():
+            parameter.grad = gradient
+        self._held = None
+
+    def _settle_leftovers(self) -> None:
+        task = self.task
+        self._take_back_gradients()
+        for _, parameter in task.trained_parameters if task.world_size > 1 else ():
+            if parameter.requires_grad:  # `forward` may have kept DDP from doing it
+                own = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
+                if task.dist.all_reduce(torch.tensor(int(parameter.grad is not None))):
+                    parameter.grad = task.dist.all_reduce(own, "mean")
+        self.skipped = not self._engine.settle()
+        task.batches -= 1  # its last batch ends a second time, now as the end of a step
+        self._engine.end_batch()
+
+    def _detach(self) -> None:
+        self._recorder.remove()
+        if self in _attached:
+            _attached.remove(self)
+
+
+def _keep_calls_with_gradient(batch: LastBatch) -> None:
+    calls = batch.sample["calls"]
+    if len(calls) > 1:
+        calls[:] = [c for c in calls if any(x is not None for x in c["gradients"])] or calls

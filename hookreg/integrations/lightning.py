@@ -1,0 +1,240 @@
+"""hookreg's guards inside Lightning's `Trainer.fit`.
+
+A callback sees the batches. For the length of the fit it lends the trainer a precision plugin,
+through which the backward pass and the optimizer's step are hookreg's.
+"""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+from lightning.pytorch import Callback, LightningModule, Trainer, plugins, strategies
+from lightning.pytorch.plugins import Precision
+from lightning.pytorch.utilities.signature_utils import is_param_in_hook_signature
+from omegaconf import DictConfig, OmegaConf
+from torch import Tensor
+from torch.optim import Optimizer
+
+from hookreg.config.composition import save_config
+from hookreg.config.hosted import as_config, hosted_task
+from hookreg.core import rng
+from hookreg.core.batch import LastBatch, count_samples, own_copy
+from hookreg.core.errors import ConfigError
+from hookreg.core.hook import Hook
+from hookreg.core.task import Task
+from hookreg.diagnose.hosted import LightningTask
+from hookreg.engine.hosted import saving
+from hookreg.engine.hosted.engine import HostedEngine, check_needs
+
+__all__ = ["Guards"]
+
+_LACKING = {"on_forward": "training_step does not show the model's output"}
+_PRECISIONS = (Precision, plugins.MixedPrecision, plugins.DoublePrecision, plugins.HalfPrecision)
+_MIXED = {"16-mixed": "fp16", "bf16-mixed": "bf16"}
+
+
+class Guards(Callback):
+    """`Trainer(callbacks=[Guards(["HOOKS.NAN.ACTION=skip"])])`.
+
+    `weight` tells how many things a batch's loss is the mean of; by default, its samples.
+    """
+
+    def __init__(
+        self,
+        overrides: Sequence[str] | DictConfig = (),
+        *,
+        hooks: Iterable[Hook] = (),
+        weight: Callable[[Any], float] | None = None,
+    ) -> None:
+        self.task: Task | None = None
+        self._cfg = as_config(overrides)
+        self._hooks = list(hooks)
+        self._weight = weight
+        self._state: Mapping[str, Any] | None = None
+        self._plugin: _GuardedPrecision | None = None
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        if stage == "fit":
+            _check_trainer(trainer, pl_module)
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if len(trainer.optimizers) != 1:
+            raise ConfigError("Guards needs one optimizer. For more, use hookreg.attach for each.")
+        # Lightning's own count goes on when fit is called again, and starts anew for a new trainer.
+        state = self._state if trainer.global_step else None
+        model = trainer.strategy.model or pl_module
+        task, plan = hosted_task(
+            LightningTask,
+            self._config_for(trainer),
+            model,
+            trainer.optimizers[0],
+            hooks=self._hooks,
+        )
+        check_needs(plan, "Lightning", _LACKING)
+        if task.max_iteration is None and trainer.num_training_batches != float("inf"):
+            steps = trainer.estimated_stepping_batches
+            task.max_iteration = int(steps) if 0 < steps < float("inf") else None
+        self.task = task
+        engine = HostedEngine(task, plan, state, partial(save_config, task))
+        self._plugin = _GuardedPrecision(trainer.precision_plugin, engine)
+        trainer.strategy.precision_plugin = self._plugin
+        self._has_phase = False
+
+    def _config_for(self, trainer: Trainer) -> DictConfig:
+        cfg = self._cfg.copy()
+        OmegaConf.set_struct(cfg, False)
+        if cfg.OPTIMIZER.accumulate_steps not in (1, trainer.accumulate_grad_batches):
+            raise ConfigError("Under Lightning, set the Trainer's accumulate_grad_batches instead.")
+        if mixed := _MIXED.get(str(trainer.precision)):
+            if cfg.AMP.dtype not in ("fp32", mixed):
+                raise ConfigError(f"AMP.dtype is {cfg.AMP.dtype}, and the Trainer's is {mixed}.")
+            cfg.AMP.dtype = mixed
+        # Lightning's checkpoints hold the hooks' state.
+        cfg.HOOKS.setdefault("checkpoint", cfg.CHECKPOINT.CHECKPOINT_ITER_FREQUENCY > 0)
+        return cfg
+
+    def on_train_batch_start(
+        self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int
+    ) -> None:
+        assert self._plugin is not None
+        engine = self._plugin.engine
+        if not self._has_phase:  # here, because a resume in mid-epoch skips the epoch's start
+            self._has_phase = True
+            with engine.speaking():
+                engine.begin_phase()
+        takes_index = is_param_in_hook_signature(pl_module.training_step, "batch_idx", min_args=2)
+        weight = (count_samples(batch) or 1) if self._weight is None else self._weight(batch)
+        sample = {"arguments": (own_copy(batch), batch_idx)[: 1 + takes_index]}
+        self._plugin.batch = LastBatch(sample, weight=float(weight))
+
+    def on_train_batch_end(self, trainer: Trainer, *_: Any, **__: Any) -> None:
+        assert self._plugin is not None
+        self._plugin.end_batch()
+        self._plugin.release_schedulers()
+        trainer.should_stop |= self._plugin.engine.agreement.stop_reason is not None
+
+    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self._plugin is not None and self._has_phase:
+            self._has_phase, engine = False, self._plugin.engine
+            with engine.speaking():
+                engine.end_phase()
+                engine.safe_point(meet=True)
+            trainer.should_stop |= engine.agreement.stop_reason is not None
+
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self._plugin is not None:
+            with self._plugin.engine.speaking():
+                self._plugin.engine.finish()
+            self._state = self.state_dict()
+            self._hand_back(trainer)
+
+    def on_exception(
+        self, trainer: Trainer, pl_module: LightningModule, exception: BaseException
+    ) -> None:
+        if self._plugin is not None:
+            self._plugin.engine.fail(exception)
+            self._hand_back(trainer)
+
+    def _hand_back(self, trainer: Trainer) -> None:
+        assert self._plugin is not None
+        self._plugin.release_schedulers()
+        trainer.strategy.precision_plugin, self._plugin = self._plugin.replaced, None
+
+    def state_dict(self) -> dict[str, Any]:
+        if self._plugin is None:
+            return dict(self._state or {})
+        return saving.capture(self._plugin.engine.hooks)
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self._state = state_dict
+
+
+def _check_trainer(trainer: Trainer, module: LightningModule) -> None:
+    def is_overridden(method: str) -> bool:
+        return getattr(type(module), method) is not getattr(LightningModule, method)
+
+    is_plain = isinstance(trainer.strategy, strategies.SingleDeviceStrategy)
+    obstacles = {
+        "manual optimization. Use hookreg.attach instead": not module.automatic_optimization,
+        f"{type(trainer.strategy).__name__}. Use one device or DDP": not (
+            is_plain or type(trainer.strategy) is strategies.DDPStrategy
+        ),
+        f"the plugin {type(trainer.precision_plugin).__name__}, whose work it would take over": (
+            type(trainer.precision_plugin) not in _PRECISIONS
+        ),
+        "a module that overrides backward, which it would not call": is_overridden("backward"),
+        "a training_step that takes dataloader_iter, whose batches it cannot see": (
+            "dataloader_iter" in inspect.signature(module.training_step).parameters
+        ),
+        "a second Guards": sum(isinstance(c, Guards) for c in vars(trainer)["callbacks"]) > 1,
+    }
+    for obstacle in (obstacle for obstacle, is_there in obstacles.items() if is_there):
+        raise ConfigError(f"Guards cannot work with {obstacle}.")
+
+
+class _GuardedPrecision(Precision):
+    """It leaves casting to the plugin that it replaces, and that one's scaler unused."""
+
+    def __init__(self, replaced: Precision, engine: HostedEngine) -> None:
+        self.replaced = replaced
+        self.precision = replaced.precision
+        self.engine = engine
+        self.batch = LastBatch()
+        self._has_run = False
+        self._held_schedulers: list[Any] = []
+
+    def convert_input(self, data: Any) -> Any:
+        return self.replaced.convert_input(data)
+
+    @contextmanager
+    def forward_context(self) -> Iterator[None]:
+        with self.engine.task.autocast(), self.replaced.forward_context():
+            yield
+
+    @contextmanager
+    def train_step_context(self) -> Iterator[None]:
+        engine = self.engine
+        if not engine.step_is_open():
+            engine.update.buffers.take()
+        self.batch.random = rng.torch_state(engine.task.device)
+        engine.task.sections.enter("forward")
+        with self.forward_context():
+            yield
+
+    def backward(self, tensor: Tensor, model: LightningModule, *_: Any, **__: Any) -> None:
+        batches = model.trainer.accumulate_grad_batches
+        with self.engine.speaking():
+            self.engine.take_batch(self.batch, tensor, batches, divided_by=batches)
+        self._has_run = True
+
+    def optimizer_step(
+        self, optimizer: Optimizer, model: LightningModule, closure: Callable[[], Any], **_: Any
+    ) -> Any:
+        result = closure()
+        with self.engine.speaking():
+            # Lightning's on_before_optimizer_step and clipping, on gradients that have passed.
+            last_look = partial(self._after_closure, model, optimizer)
+            if not (self.engine.step_is_open() and self.engine.settle(before_update=last_look)):
+                self._hold_schedulers(model.trainer)
+        self.end_batch()
+        return result
+
+    def end_batch(self) -> None:
+        if self._has_run:
+            self._has_run = False
+            with self.engine.speaking():
+                self.engine.end_batch()
+
+    def _hold_schedulers(self, trainer: Trainer) -> None:
+        """Lightning steps those whose interval is "step", update or none."""
+        self._held_schedulers = [c for c in trainer.lr_scheduler_configs if c.interval == "step"]
+        for config in self._held_schedulers:
+            config.interval = "held"
+
+    def release_schedulers(self) -> None:
+        while self._held_schedulers:
+            self._held_schedulers.pop().interval = "step"

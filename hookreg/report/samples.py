@@ -1,0 +1,69 @@
+"""Pictures of the samples that an incident blames, from the batch in its folder."""
+
+from __future__ import annotations
+
+import base64
+import io
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from PIL import Image
+from torch import Tensor
+
+from hookreg.core.batch import named_tensors
+from hookreg.core.errors import ConfigError
+from hookreg.core.tensor_files import CorruptFile, read_tensors
+
+MAX_PICTURES = 8
+_LONGEST_SIDE = 96
+_NOT_FINITE = (255, 0, 200)
+
+
+@dataclass(frozen=True)
+class Picture:
+    caption: str
+    source: str
+
+
+def pictures_of(run_folder: Path, incident: Mapping[str, Any]) -> list[Picture]:
+    """None if the samples are not images, or the folder is gone."""
+    rows, samples = incident.get("rows") or [], incident.get("samples")
+    path = run_folder / "incidents" / Path(incident.get("path", "")).name / "step.pt"
+    if not (rows and path.is_file()):
+        return []
+    try:
+        batches = read_tensors(path)["batches"]
+    except (ConfigError, CorruptFile):
+        return []
+    batch = batches[incident.get("details", {}).get("batch", -1)]["sample"]
+    images = next((x for _, x in named_tensors(batch) if _are_images(x, max(rows))), None)
+    if images is None:
+        return []
+    captions = [f"sample {n}" for n in samples] if samples else [f"row {n}" for n in rows]
+    shown = list(zip(captions, rows, strict=False))[:MAX_PICTURES]
+    return [Picture(caption, _as_png(images[row])) for caption, row in shown]
+
+
+def _are_images(tensor: Tensor, last_row: int) -> bool:
+    is_real = tensor.layout == torch.strided and not tensor.is_complex()
+    has_channels = tensor.ndim == 4 and bool({tensor.shape[1], tensor.shape[3]} & {1, 3})
+    return is_real and has_channels and len(tensor) > last_row and tensor.numel() > 0
+
+
+def _as_png(image: Tensor) -> str:
+    """Stretched over its own range, with every value that is not finite in magenta."""
+    pixels = (image.permute(1, 2, 0) if len(image) in (1, 3) else image).double().expand(-1, -1, 3)
+    finite = pixels[pixels.isfinite()]
+    low, high = (finite.min(), finite.max()) if len(finite) else (0.0, 1.0)
+    levels = (255 * (pixels - low) / ((high - low) or 1)).nan_to_num(0, 0, 0).byte()
+    picture = Image.fromarray(levels.contiguous().numpy())
+    picture.thumbnail((_LONGEST_SIDE, _LONGEST_SIDE))
+    # Pooled and not resampled, so that one bad pixel of a large image still shows.
+    is_bad = (~pixels.isfinite()).any(2)[None].float()
+    marks = torch.nn.functional.adaptive_max_pool2d(is_bad, picture.size[::-1])[0].bool()
+    picture.paste(_NOT_FINITE, mask=Image.fromarray(marks.numpy()))
+    picture.save(file := io.BytesIO(), "PNG")
+    return f"data:image/png;base64,{base64.b64encode(file.getvalue()).decode()}"

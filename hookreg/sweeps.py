@@ -1,0 +1,63 @@
+"""A job of a Hydra sweep: its line in sweep.jsonl, and the value that a sweeper optimises."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from hydra.core.hydra_config import HydraConfig
+from omegaconf import DictConfig
+
+from hookreg.config.settings import run_folder
+from hookreg.config.validation import validate
+from hookreg.core.errors import ConfigError, TrainingAborted, suggest
+from hookreg.core.jsonl import append_line, read_json
+from hookreg.engine import outcome
+from hookreg.launcher import RanksEnded
+
+
+def run_job(train: Callable[[DictConfig], None], cfg: DictConfig) -> float | None:
+    values = validate(cfg).values
+    metric, folder = values["SWEEP.METRIC"], run_folder(values["CHECKPOINT.DIR"])
+    assert folder is not None
+    sweeper = HydraConfig.get().sweeper
+    is_optimised = "direction" in sweeper
+    if is_optimised and metric is None:
+        raise ConfigError("This sweeper optimises a metric. Name it, as in SWEEP.METRIC=top1.")
+    try:
+        train(cfg)
+    except (TrainingAborted, RanksEnded) as error:
+        _record(folder)
+        # Hydra's plain sweeper raises a job's error only after the batch of jobs that it is in.
+        has_more_batches = is_optimised or sweeper.get("max_batch_size") is not None
+        if not has_more_batches or (isinstance(error, RanksEnded) and error.args[0] != 3):
+            raise
+        return _worst(sweeper)
+    except Exception:
+        _record(folder)
+        raise
+    results = _record(folder)
+    if metric is None:
+        return None
+    numbers = {name: x for name, x in results.items() if isinstance(x, int | float | None)}
+    if metric not in numbers:
+        raise ConfigError(
+            f"SWEEP.METRIC: the last phase has no {metric}. {suggest(metric, numbers)}"
+        )
+    return _worst(sweeper) if (value := numbers[metric]) is None else float(value)
+
+
+def _record(folder: Path) -> dict[str, Any]:
+    """From the run folder, because the job's ranks may have been other processes."""
+    job = HydraConfig.get()
+    ended = read_json(folder / outcome.FILE) or {"status": "crashed"}
+    line = {"job": job.job.num, "folder": folder.name, "overrides": list(job.overrides.task)}
+    if folder.parent.is_dir():
+        append_line(folder.parent / "sweep.jsonl", line | ended)
+    return dict(ended.get("metrics", {}))
+
+
+def _worst(sweeper: DictConfig) -> float:
+    return -math.inf if "maximize" in str(sweeper.get("direction")) else math.inf
