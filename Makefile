@@ -3,7 +3,7 @@ BIN := .venv/bin
 ECOSYSTEM := .venv-ecosystem
 READY := .venv/.installed
 
-.PHONY: run test test-ecosystem lint bench-ddp
+.PHONY: run test test-ecosystem lint drill soak bench bench-ddp
 
 run: $(READY)
 	$(BIN)/hookreg train $(ARGS)
@@ -20,8 +20,20 @@ lint: $(READY)
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+drill: $(READY)
+	PYTHONPATH=tests $(BIN)/python -m pytest -q -p drill
+
+soak: $(READY)
+	$(BIN)/python tests/soak.py $(ARGS)
+
+bench: $(ECOSYSTEM)/.installed
+	$(ECOSYSTEM)/bin/python benchmarks/step.py
+	$(ECOSYSTEM)/bin/python benchmarks/whole_runs.py $(DATA)
+	$(ECOSYSTEM)/bin/python benchmarks/growth.py
+	$(ECOSYSTEM)/bin/python benchmarks/gpu.py
+
 bench-ddp: $(READY)
-	$(BIN)/torchrun --standalone --local-addr 127.0.0.1 --nproc-per-node 2 tools/bench_ddp.py
+	$(BIN)/torchrun --standalone --local-addr 127.0.0.1 --nproc-per-node 2 benchmarks/two_ranks.py
 
 $(READY): pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv

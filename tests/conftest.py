@@ -10,6 +10,7 @@ from hookreg import cli
 from hookreg.core import registry
 
 os.environ["OMP_NUM_THREADS"] = "1"
+os.environ["PYTHONDONTWRITEBYTECODE"] = ""  # or each process compiles hookreg anew
 os.environ["GLOO_SOCKET_IFNAME"] = "lo"
 torch.set_num_threads(1)
 
@@ -29,13 +30,15 @@ def isolated(tmp_path, monkeypatch):
 
 
 @pytest.fixture
-def command(capsys):
+def command(capsys, request):
     """The command line, in this process."""
 
     def call(*arguments):
         capsys.readouterr()
         with pytest.raises(SystemExit) as exit_:
             cli.main(arguments)
-        return Outcome(exit_.value.code, *capsys.readouterr())
+        outcome = Outcome(exit_.value.code, *capsys.readouterr())
+        request.node.user_properties.append(("stderr", outcome.err))  # for the drill
+        return outcome
 
     return call

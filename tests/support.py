@@ -1,9 +1,11 @@
 """Small real models, data and hooks for the tests."""
 
+import copy
 import functools
 import json
 import os
 import random
+import re
 import subprocess
 import sys
 import textwrap
@@ -13,10 +15,13 @@ from pathlib import Path
 
 import numpy as np
 import torch
+from omegaconf import OmegaConf
 from torch import nn
 from torch.utils.data import Dataset, TensorDataset
 
 import hookreg
+from hookreg.config.overrides import parse
+from hookreg.config.schema import schema
 from hookreg.core.hook import EVENTS
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -58,9 +63,24 @@ class Augmented(Dataset):
 
 
 @functools.cache
+def _by_hydra(*overrides):
+    return OmegaConf.to_container(hookreg.compose(overrides))
+
+
+@functools.cache
 def composed(*overrides):
-    """Composing takes longer than most of these runs. build_task checks the config again."""
-    return hookreg.compose(overrides)
+    """Hydra takes longer than most of these runs, so plain values of fixed keys go around it.
+
+    build_task checks the config again.
+    """
+    keys = {key for key, declared in schema().items() if not isinstance(declared.default, dict)}
+    plain = [x for x in overrides if re.fullmatch(r"[\w.]+=[\w.-]+", x) and x.split("=")[0] in keys]
+    plain = [x for x in plain if not x.startswith("AMP.loss_scale")]
+    tree = copy.deepcopy(_by_hydra(*(x for x in overrides if x not in plain)))
+    for override in plain:
+        *parents, last = override.split("=")[0].split(".")
+        functools.reduce(dict.get, parents, tree)[last] = parse(override).value()
+    return OmegaConf.create(tree)
 
 
 def make_task(*overrides, folder="run", **parts):

@@ -33,6 +33,22 @@ KINDS = {
 }
 
 
+@pytest.mark.parametrize(
+    ("layer", "value", "kind", "module"),
+    [
+        pytest.param("overflow", math.nan, "nonfinite_input", None, id="sample"),
+        pytest.param("overflow", MARK, "nonfinite_output", "2.1", id="overflow"),
+        pytest.param("backward", MARK, "nonfinite_gradient", "2.1", id="backward"),
+    ],
+)
+def test_the_basic_faults(layer, value, kind, module):
+    parts = {"train_data": marked_data(9, value=value)}
+    incident = incident_of(model=(net := faulty_net(layer)), **parts)
+    assert (incident.kind, incident.module, incident.samples) == (kind, module, [9])
+    assert all(tensor.isfinite().all() for tensor in net.state_dict().values())
+    assert train("HOOKS.NAN.ACTION=skip", model=faulty_net(layer), **parts).updates == 10
+
+
 @pytest.mark.parametrize("seed", range(40))
 def test_a_fault_in_a_random_place_is_named_exactly(seed):
     draw = random.Random(seed)

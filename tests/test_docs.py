@@ -3,6 +3,7 @@ import shlex
 
 import pytest
 import yaml
+from drill import FAULTS
 from support import ROOT
 
 import hookreg
@@ -69,3 +70,9 @@ def test_the_component_commands_run(command):
     assert len(examples) == 4
     for example in examples:
         assert command(*shlex.split(example), "OPTIMIZER.max_iterations=2").status == 0
+
+
+def test_the_drill_names_tests_that_exist():
+    for test in FAULTS.values():
+        file, _, name = test.partition("[")[0].partition("::")
+        assert f"def {name}(" in (ROOT / "tests" / file).read_text()

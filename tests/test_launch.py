@@ -1,6 +1,7 @@
 """Whole jobs, through hookreg's launcher and through torchrun."""
 
 import os
+import re
 import signal
 from pathlib import Path
 
@@ -160,7 +161,7 @@ def test_what_cannot_be_launched_says_why(command):
         make_task("DISTRIBUTED.NUM_PROC_PER_NODE=2")
     status, _, err = command("train", "DISTRIBUTED.NUM_NODES=2")
     assert status == 2 and "DISTRIBUTED.RENDEZVOUS is required" in err
-    assert "input_skew        on " in command("hooks", "DISTRIBUTED.NUM_PROC_PER_NODE=2").out
+    assert re.search("input_skew +on ", command("hooks", "DISTRIBUTED.NUM_PROC_PER_NODE=2").out)
     notices = make_task(
         "DDP.skew_threshold=5", "MODEL.SYNC_BN_CONFIG.CONVERT_BN_TO_SYNC_BN=true"
     ).notices

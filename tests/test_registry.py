@@ -168,3 +168,13 @@ def test_installed_packages_register_through_entry_points(tmp_path):
     sys.path.append(str(tmp_path / "site"))
     assert {"marker", "bare"} <= configured("+HOOKS.marker=true", "+HOOKS.bare=true").keys()
     assert any("broken" in notice for notice in make_task().notices)
+
+
+def test_a_misspelt_method_or_key_ends_the_command(command):
+    write(
+        "mine.py", "import hookreg\nclass Mine(hookreg.Hook):\n  def on_phase_ends(self, task): ..."
+    )
+    method = command("train", "+HOOKS.mine._target_=mine.Mine")
+    assert method.status == 2 and "Did you mean on_phase_end?" in method.err
+    key = command("train", "+HOOKS.CHECK_NANS=false")
+    assert key.status == 2 and "Did you mean HOOKS.CHECK_NAN?" in key.err

@@ -110,7 +110,10 @@ def launch(folder, overrides, data, hooks=()):
     if data == "loader_generator":  # one generator for both, as people often seed them
         parts["test_data"] = DataLoader(Augmented(12), 6, generator=parts["train_data"].generator)
     overrides = ["DATA.TEST.BATCHSIZE_PER_REPLICA=6", "LOG_FREQUENCY=1", *overrides]
-    return train(*overrides, folder=folder, hooks=[Restless(), *hooks], **parts)
+    task = train(*overrides, folder=folder, hooks=[Restless(), *hooks], **parts)
+    if data == "loader_persistent":  # left to the garbage collector, its worker takes 5 s to end
+        parts["train_data"]._iterator = None
+    return task
 
 
 def assert_same_run(task, reference):

@@ -10,6 +10,7 @@ from pydantic import Field
 from torch import nn
 from torch.optim import Optimizer
 
+from hookreg.components.direct_sgd import start_momentum_at_zero
 from hookreg.components.scaled_adam import ScaledAdam
 
 Rate = Annotated[float, Field(ge=0, allow_inf_nan=False)]
@@ -31,18 +32,8 @@ def sgd(
         params, lr, momentum=momentum, weight_decay=weight_decay, nesterov=nesterov, fused=fused
     )
     if fused and momentum:
-        optimizer.register_step_pre_hook(_start_momentum_at_zero)
+        optimizer.register_step_pre_hook(start_momentum_at_zero)
     return optimizer
-
-
-def _start_momentum_at_zero(optimizer: Optimizer, *_: object) -> None:
-    """Fused SGD fails on a parameter whose first gradient comes later than the others'."""
-    if len(optimizer.state) == sum(len(group["params"]) for group in optimizer.param_groups):
-        return
-    for group in optimizer.param_groups:
-        for parameter in group["params"]:
-            if parameter.grad is not None and parameter not in optimizer.state:
-                optimizer.state[parameter]["momentum_buffer"] = torch.zeros_like(parameter)
 
 
 def adamw(

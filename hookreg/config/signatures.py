@@ -6,6 +6,7 @@ import inspect
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import lru_cache
 from types import SimpleNamespace
 from typing import Any, get_type_hints
 
@@ -27,6 +28,10 @@ class Options:
 
 
 def options_of(factory: Callable[..., Any]) -> Options:
+    return _options_of_class(factory) if isinstance(factory, type) else _options(factory)
+
+
+def _options(factory: Callable[..., Any]) -> Options:
     if isinstance(factory, type) and issubclass(factory, Hook):
         return _hook_options(factory)
     try:
@@ -35,6 +40,10 @@ def options_of(factory: Callable[..., Any]) -> Options:
         return Options({}, takes_any=True)
     function = factory.__init__ if isinstance(factory, type) else factory  # type: ignore[misc]
     return _read(list(signature.parameters.values()), function)
+
+
+# Checking a config asks for every hook's several times.
+_options_of_class = lru_cache(maxsize=256)(_options)
 
 
 def _hook_options(hook_class: type[Hook]) -> Options:

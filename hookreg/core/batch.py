@@ -28,6 +28,7 @@ class LastBatch:
     model_output: Any = None
     loss: Tensor | None = None
     loss_parts: dict[str, Tensor] = field(default_factory=dict)
+    numbers: list[float] | None = None  # the loss and its parts, from `Task.readings`
 
 
 def named_tensors(value: object, path: str = "") -> Iterator[tuple[str, Tensor]]:
@@ -49,7 +50,7 @@ def named_tensors(value: object, path: str = "") -> Iterator[tuple[str, Tensor]]
 
 
 def batch_part(batch: Any, key: Literal["input", "target"]) -> Any:
-    if isinstance(batch, list | tuple):
+    if isinstance(batch, (list, tuple)):
         if len(batch) == 2:
             return batch[key == "target"]
         found = f"{len(batch)} items"
@@ -68,7 +69,7 @@ def batch_part(batch: Any, key: Literal["input", "target"]) -> Any:
 def count_samples(batch: object) -> int | None:
     """The length of the batch's input, or else of its first tensor."""
     first = batch
-    if isinstance(batch, list | tuple) and batch:
+    if isinstance(batch, (list, tuple)) and batch:
         first = batch[0]
     elif isinstance(batch, Mapping):
         first = batch.get("input")
@@ -79,7 +80,8 @@ def count_samples(batch: object) -> int | None:
 
 def own_copy(sample: Any) -> Any:
     """For one run of the model, because batch.pop("labels") must not take them from a second."""
-    return copy.copy(sample) if isinstance(sample, dict | UserDict) else sample
+    is_mapping = type(sample) is not list and isinstance(sample, (dict, UserDict))
+    return copy.copy(sample) if is_mapping else sample
 
 
 def to_device(batch: Any, device: torch.device) -> Any:

@@ -24,6 +24,12 @@ def buffer_slots(*roots: object) -> list[tuple[str, dict[str, Tensor | None], st
     ]
 
 
+def _form(tensor: Tensor) -> object:
+    """What a copy must match to be written over. None for a tensor that is not simply dense."""
+    is_dense = tensor.layout is torch.strided and not (tensor.is_nested or tensor.is_quantized)
+    return (tensor.dtype, tensor.device, tensor.shape) if is_dense else None
+
+
 class BufferSnapshot:
     def __init__(self, *roots: object) -> None:
         self._slots = [(owner, key) for _, owner, key in buffer_slots(*roots)]
@@ -34,14 +40,28 @@ class BufferSnapshot:
         self._bound: list[Tensor | None] = []
         self._tensors: list[Tensor] = []
         self._copies: list[Tensor] = []
+        self._forms: list[object] = []
+        self._groups: list[list[int]] = []
 
     def take(self) -> None:
-        self._attributes_then = [attributes.copy() for attributes in self._attributes]
+        self._attributes_then = list(map(dict.copy, self._attributes))
         if not self._slots:
             return
-        self._bound = [owner[name] for owner, name in self._slots]
-        self._tensors = [t for t in self._bound if t is not None and not nn.parameter.is_lazy(t)]
-        self._copies = [tensor.detach().clone() for tensor in self._tensors]
+        bound = [owner[name] for owner, name in self._slots]
+        tensors = [t for t in bound if t is not None and not nn.parameter.is_lazy(t)]
+        forms = list(map(_form, tensors))
+        if forms == self._forms and None not in forms:
+            # Into the last step's copies, by type: a GPU does each group in one kernel.
+            with torch.no_grad():
+                for group in self._groups:
+                    torch._foreach_copy_(
+                        [self._copies[n] for n in group], [tensors[n] for n in group]
+                    )
+        else:
+            self._copies = [tensor.detach().clone() for tensor in tensors]
+            kinds = [(tensor.dtype, tensor.device) for tensor in tensors]
+            self._groups = [[n for n, own in enumerate(kinds) if own == x] for x in set(kinds)]
+        self._bound, self._tensors, self._forms = bound, tensors, forms
 
     @torch.no_grad()
     def restore(self) -> None:

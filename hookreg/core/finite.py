@@ -27,6 +27,15 @@ def health(tensor: Tensor) -> Health:
     return Health.MASKED if lowest == -math.inf else Health.FINITE
 
 
+_PLAIN_TYPES = frozenset({torch.float32, torch.bfloat16, torch.float16, torch.float64})
+
+
+def is_plain(tensor: Tensor) -> bool:
+    """Whether `real_values` would give it as it is. This is quicker to ask."""
+    is_dense = tensor.layout is torch.strided and not tensor.is_nested
+    return is_dense and tensor.dtype in _PLAIN_TYPES and tensor.numel() > 0
+
+
 def real_values(tensor: Tensor) -> Tensor | None:
     """The tensor's values as dense real numbers, or None if it cannot hold a NaN."""
     if torch.nn.parameter.is_lazy(tensor) or not (

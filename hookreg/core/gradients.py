@@ -8,11 +8,15 @@ from collections.abc import Iterable, Sequence
 import torch
 from torch import Tensor, nn
 
+from hookreg.core.readings import Readings
 
-def measure_gradients(parameters: Iterable[tuple[str, nn.Parameter]]) -> dict[str, float]:
+
+def measure_gradients(
+    parameters: Iterable[tuple[str, nn.Parameter]], readings: Readings
+) -> dict[str, float]:
     """The 2-norm of each gradient that exists, in one pass that the host reads once."""
     gradients = {name: grad for name, p in parameters if (grad := p.grad) is not None}
-    measured = dict(zip(gradients, read(norms(list(gradients.values()))), strict=True))
+    measured = dict(zip(gradients, readings.now(norms(list(gradients.values()))), strict=True))
     if not math.isfinite(sum(measured.values())):
         for name, norm in measured.items():
             if norm == math.inf:
@@ -35,12 +39,4 @@ def dense_values(tensor: Tensor) -> Tensor:
 def norms(tensors: Sequence[Tensor]) -> Sequence[Tensor]:
     if not tensors:
         return []
-    return torch._foreach_norm([dense_values(tensor) for tensor in tensors])
-
-
-def read(scalars: Sequence[Tensor]) -> list[float]:
-    """Bring scalars to the host with one synchronisation."""
-    if not scalars or scalars[0].is_cpu:
-        return [scalar.item() for scalar in scalars]
-    device = scalars[0].device
-    return torch.stack([scalar.to(device, non_blocking=True) for scalar in scalars]).tolist()
+    return torch._foreach_norm([dense_values(x) if x.is_sparse else x for x in tensors])

@@ -10,4 +10,4 @@ _ESCAPES = {code: repr(chr(code))[1:-1] for code in _CONTROL} | {ord("\n"): "\n 
 
 def as_plain_text(message: str) -> str:
     """Spell out control codes and indent further lines, so that no text can pass for an entry."""
-    return message.translate(_ESCAPES)
+    return message if message.isprintable() else message.translate(_ESCAPES)

@@ -17,8 +17,8 @@ CPU = torch.device("cpu")
 
 def torch_state(device: torch.device) -> RandomState:
     """Only torch's part, which is cheap enough to take at every step."""
-    state = {"cpu": torch.get_rng_state()}
-    if device.type != "cpu":
+    state = {"cpu": torch.default_generator.get_state()}
+    if device != CPU and device.type != "cpu":  # the first test is the quicker
         state[device.type] = torch.get_device_module(device).get_rng_state(device)
     return state
 

@@ -18,6 +18,7 @@ from hookreg.core.gradients import measure_gradients
 from hookreg.core.incident import Incident
 from hookreg.core.modules import plain_name
 from hookreg.core.protocols import Meter, Services
+from hookreg.core.readings import Readings
 from hookreg.core.sections import Sections
 from hookreg.core.settings import Settings
 
@@ -26,6 +27,8 @@ if TYPE_CHECKING:
 
 # Fields that place a line in the logs, and so cannot be logged as values.
 POSITION_FIELDS = ("phase", "phase_idx", "train_phase_idx", "iteration", "batches")
+
+_NO_AUTOCAST = nullcontext()
 
 
 class Task:
@@ -74,6 +77,7 @@ class Task:
         self.notices = list(notices)
         self.built = built  # what it takes, beside the config, to build this task again
         self.dist = dist
+        self.readings = Readings(device)
 
         self.train = True
         self.in_phase = False
@@ -130,7 +134,7 @@ class Task:
 
     def batch_target(self, batch: Any) -> Any:
         """What the meters compare the output with."""
-        if isinstance(batch, list | tuple):
+        if isinstance(batch, (list, tuple)):
             return batch[1] if len(batch) > 1 else None
         return batch.get("target") if isinstance(batch, Mapping) else None
 
@@ -174,22 +178,25 @@ class Task:
         """The latest step's loss, over its batches so far; from `on_backward`, on all ranks."""
         if self.train and self.loss_over_ranks is not None:
             return self.loss_over_ranks
-        seen = [(b.loss, b.weight) for b in self.step_batches if b.loss is not None and b.weight]
-        total = sum(weight for _, weight in seen)
-        return sum(loss.item() * weight for loss, weight in seen) / total if seen else float("nan")
+        total = weight = 0.0
+        for batch in self.step_batches:
+            if batch.numbers is not None and batch.weight:
+                total += self.readings.arrived(batch.numbers)[0] * batch.weight
+                weight += batch.weight
+        return total / weight if weight else math.nan
 
     @property
     def grad_norms(self) -> Mapping[str, float]:
         """The norm of each parameter's gradient, by name. For `on_backward`."""
         if self.measured_norms is None:
-            self.measured_norms = measure_gradients(self.trained_parameters)
+            self.measured_norms = measure_gradients(self.trained_parameters, self.readings)
         return self.measured_norms
 
     # What the engine and the diagnosis share.
 
     def autocast(self, *, cache_enabled: bool | None = None) -> AbstractContextManager[object]:
         if (dtype := self.settings.autocast_dtype) is None:
-            return nullcontext()
+            return _NO_AUTOCAST
         return torch.autocast(self.device.type, dtype, cache_enabled=cache_enabled)
 
     def named_inputs(self, batch: Any) -> Iterator[tuple[str, Tensor]]:
@@ -211,6 +218,10 @@ class Task:
                 output = change(output)
             for meter in meters.values():
                 meter.update(output, target)
+
+    def note_loss(self, batch: LastBatch, loss: Tensor) -> None:
+        batch.loss = loss = loss.detach()
+        batch.numbers = self.readings.later([loss, *batch.loss_parts.values()])
 
     def scaled(self, loss: Tensor, weight: float, total_weight: float) -> Tensor:
         """A batch's loss as its share of the step's, times the loss scale."""

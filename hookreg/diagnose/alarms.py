@@ -3,23 +3,29 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from hookreg.core.batch import named_tensors
 from hookreg.core.buffers import buffer_slots
 from hookreg.core.errors import some
-from hookreg.core.finite import Health, health, real_values
-from hookreg.core.gradients import norms, read
+from hookreg.core.finite import Health, health, is_plain, real_values
+from hookreg.core.gradients import norms
 from hookreg.core.incident import Incident
+from hookreg.core.readings import Reading, Readings
 from hookreg.core.task import Task
+
+_Judge = Callable[[Reading, Any], Incident | None]
 
 
 class Alarms:
-    """Each tensor is reduced to one number on its device, and `check` reads them all at once."""
+    """Each tensor is reduced to one number on its device. `check` needs them on the host."""
 
-    def __init__(self, *roots: object) -> None:
+    def __init__(self, readings: Readings, *roots: object) -> None:
+        self._readings = readings
         self._statistics = [
             (name, owner, key)
             for name, owner, key in buffer_slots(*roots)
@@ -27,49 +33,64 @@ class Alarms:
             and buffer.is_floating_point()
             and health(buffer) is Health.FINITE
         ]
-        # The place of each in the output, or None for a loss.
-        self._paths: list[str | None] = []
-        self._values: list[Tensor] = []
+        self._watched: list[tuple[Reading, _Judge, Any]] = []
 
     def watch_output(self, output: Any) -> None:
-        for path, tensor in named_tensors(output):
-            if (values := real_values(tensor)) is not None:
-                # The maximum carries a NaN, cannot overflow, and passes over a mask.
-                self._paths.append(path)
-                self._values.append(values.max())
+        # The maximum carries a NaN, cannot overflow, and passes over a mask.
+        if type(output) is Tensor and is_plain(output):
+            paths, highest = [""], [output.detach().max()]
+        else:
+            named = ((path, real_values(tensor)) for path, tensor in named_tensors(output))
+            found = {path: values.max() for path, values in named if values is not None}
+            paths, highest = list(found), list(found.values())
+        self._watched.append((self._readings.later(highest), _judge_output, paths))
 
-    def watch_loss(self, loss: Tensor | None) -> None:
-        if loss is not None:
-            self._paths.append(None)
-            self._values.append(loss)
+    def watch_loss(self, numbers: Reading) -> None:
+        self._watched.append((numbers, _judge_loss, None))
+
+    def watch_statistics(self) -> None:
+        if self._statistics:
+            buffers = {
+                name: values
+                for name, owner, key in self._statistics
+                if (buffer := owner[key]) is not None
+                and (values := buffer if is_plain(buffer) else real_values(buffer)) is not None
+            }
+            with torch.no_grad():
+                reading = self._readings.later(norms(list(buffers.values())))
+            self._watched.append((reading, _judge_statistics, buffers))
 
     def clear(self) -> None:
-        self._paths, self._values = [], []
+        self._watched = []
 
     def check(self) -> Incident | None:
-        paths, values = self._paths, read(self._values)
-        self.clear()
-        for path, value in zip(paths, values, strict=True):
-            if path is None and not math.isfinite(value):
-                return Incident("nonfinite_loss", f"the loss is {value}.")
-            if not value < math.inf:
-                return Incident("nonfinite_output", f"the model's output{path} is not finite.")
+        watched, self._watched = self._watched, []
+        for reading, judge, subject in watched:
+            values = reading or self._readings.arrived(reading)
+            if not math.isfinite(sum(values)) and (alarm := judge(values, subject)):
+                return alarm
         return None
 
-    def check_statistics(self) -> Incident | None:
-        buffers = {
-            name: values
-            for name, owner, key in self._statistics
-            if (buffer := owner[key]) is not None and (values := real_values(buffer)) is not None
-        }
-        for (name, buffer), norm in zip(
-            buffers.items(), read(norms([*buffers.values()])), strict=True
-        ):
-            # A norm can overflow on finite values.
-            if not math.isfinite(norm) and health(buffer) is Health.BROKEN:
-                message = f"the running statistic {name} is not finite."
-                return Incident("nonfinite_state", message, module=name.rpartition(".")[0])
-        return None
+
+def _judge_output(highest: Reading, paths: list[str]) -> Incident | None:
+    for path, value in zip(paths, highest, strict=True):
+        if not value < math.inf:
+            return Incident("nonfinite_output", f"the model's output{path} is not finite.")
+    return None
+
+
+def _judge_loss(numbers: Reading, _: None) -> Incident | None:
+    loss = numbers[0]
+    return None if math.isfinite(loss) else Incident("nonfinite_loss", f"the loss is {loss}.")
+
+
+def _judge_statistics(sizes: Reading, buffers: dict[str, Tensor]) -> Incident | None:
+    for (name, buffer), norm in zip(buffers.items(), sizes, strict=True):
+        # A norm can overflow on finite values.
+        if not math.isfinite(norm) and health(buffer) is Health.BROKEN:
+            message = f"the running statistic {name} is not finite."
+            return Incident("nonfinite_state", message, module=name.rpartition(".")[0])
+    return None
 
 
 def nonfinite_gradients(task: Task) -> list[str]:

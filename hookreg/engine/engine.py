@@ -72,7 +72,8 @@ class Engine:
 
     def write_checkpoint(self, *, best: bool = False) -> None:
         if self.safe_to_save:
-            self.checkpoints.save(best=best)
+            # A hook that comes after the one that asks is promised the file.
+            self.checkpoints.save(best=best, may_lag=self.hooks.firing is self.hooks.plan[-1])
         else:
             self.task.save_checkpoint()
 
@@ -133,15 +134,17 @@ class Engine:
         After a step, several ranks act on what they agreed during it, and do not meet again.
         """
         agreement = self.agreement
-        if not after_step or self.job.world_size == 1:
+        self.checkpoints.writer.raise_if_failed()
+        if not after_step or (self.job.world_size == 1 and agreement.has_news()):
             agreement.meet()
-        elif not self.task.train:
+        elif not self.task.train and self.job.world_size > 1:
             return
         self.incidents.raise_if_stopped()
         if agreement.save or (agreement.signal and self.checkpoints.is_unsaved()):
             self.checkpoints.save()
             self.incidents.raise_if_stopped()
         if agreement.signal:
+            self.checkpoints.wait_for_files()
             log.warning(
                 "Stopped by %s at iteration %d.", agreement.signal.name, self.task.iteration
             )
@@ -174,6 +177,7 @@ class Engine:
         if not self.incidents.step_is_open or self.incidents.state_is_suspect:
             return
         self.steps.abandon()
+        checkpoints.wait_for_files()
         # A file that is there already is better: its hooks have seen nothing of the bad step.
         is_new = task.updates > 0 and not checkpoints.folder.path(task.iteration).exists()
         is_worth_it = (
@@ -188,6 +192,7 @@ class Engine:
         elif self._save_config is not None:
             log.info("This run is finished already. To train on, raise its length.")
         self.save_if_unsaved()
+        self.checkpoints.wait_for_files()
         self.fire("on_end")
         self.safe_point()
 

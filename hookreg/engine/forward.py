@@ -20,7 +20,7 @@ def forward(engine: Engine, batch: LastBatch) -> Tensor:
     """Run the model, the loss and the meters, with their events."""
     task = engine.task
     task.sections.enter("data")
-    if task.device.type != "cpu":
+    if task.device != rng.CPU:
         batch.sample = to_device(batch.sample, task.device)
     batch.sample = task.prepare(batch)
     batch.target = task.batch_target(batch.sample)
@@ -33,7 +33,7 @@ def forward(engine: Engine, batch: LastBatch) -> Tensor:
         engine.fire("on_forward")
         task.sections.enter("loss")
         loss = _loss(engine, batch, sample)
-    batch.loss = loss.detach()
+    task.note_loss(batch, loss)
     if task.meters and not (batch.is_filler or engine.incidents.vetoed()):
         task.sections.enter("meters")
         task.update_meters(task.meters, batch.model_output, batch.target)

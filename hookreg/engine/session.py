@@ -64,6 +64,10 @@ def _is_agreed(engine: Engine, error: BaseException) -> bool:
 
 
 def _wind_up(engine: Engine, error: BaseException, *, is_agreed: bool) -> None:
+    try:
+        engine.checkpoints.writer.wait()
+    except Exception:
+        log.exception("The last checkpoint could not be written.")
     engine.hooks.fire_exception(error)
     if is_agreed and isinstance(error, TrainingAborted):
         try:

@@ -5,17 +5,15 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from torch import Tensor
-
 from hookreg.core.batch import LastBatch, count_samples, to_device
 from hookreg.core.errors import ConfigError
-from hookreg.core.gradients import read
+from hookreg.core.readings import Reading
 from hookreg.core.task import Task
 from hookreg.engine.meter_state import load_meter, meter_state
 from hookreg.engine.ranks.job import Job
 from hookreg.engine.ranks.meters import combine, prepare_for_ranks
 
-# Losses wait on the device and are read this many at a time, so that no step waits for one.
+# Losses that no guard has read wait on the device, and are added up this many at a time.
 _READ_EVERY = 256
 
 
@@ -34,7 +32,7 @@ class Tally:
         self.meters = task.meters | of_hooks
         self.samples = 0
         self._sums: dict[str, tuple[float, float]] = {}
-        self._unread: list[tuple[str, Tensor, float]] = []
+        self._unread: list[tuple[Reading, Sequence[str], float]] = []
         for name, meter in self.meters.items():
             if self.job.world_size > 1:
                 prepare_for_ranks(name, meter)
@@ -50,19 +48,21 @@ class Tally:
 
     def count(self, batches: Sequence[LastBatch]) -> None:
         """Add the losses of a step that stands."""
-        for batch in (batch for batch in batches if not batch.is_filler):
-            self.samples += count_samples(batch.sample) or 0
-            if batch.weight and batch.loss is not None:
-                self._unread.append(("loss", batch.loss, batch.weight))
-                self._unread += [(key, x, batch.weight) for key, x in batch.loss_parts.items()]
+        for batch in batches:
+            if not batch.is_filler:
+                self.samples += count_samples(batch.sample) or 0
+                if batch.weight and batch.numbers is not None:
+                    self._unread.append((batch.numbers, tuple(batch.loss_parts), batch.weight))
         if len(self._unread) >= _READ_EVERY:
             self._read_losses()
 
     def _read_losses(self) -> None:
-        values = read([loss for _, loss, _ in self._unread])
-        for (name, _, weight), value in zip(self._unread, values, strict=True):
-            total, total_weight = self._sums.get(name, (0.0, 0.0))
-            self._sums[name] = total + value * weight, total_weight + weight
+        for numbers, parts, weight in self._unread:
+            for name, value in zip(
+                ("loss", *parts), self.task.readings.arrived(numbers), strict=True
+            ):
+                total, total_weight = self._sums.get(name, (0.0, 0.0))
+                self._sums[name] = total + value * weight, total_weight + weight
         self._unread.clear()
 
     def results(self) -> dict[str, Any]:

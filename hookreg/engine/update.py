@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
+from hookreg.components.direct_sgd import stepper
 from hookreg.core.batch import LastBatch
 from hookreg.core.buffers import BufferSnapshot
 from hookreg.core.errors import ConfigError
@@ -42,6 +43,7 @@ class GuardedUpdate:
             raise ConfigError(f"{type(task.optimizer).__name__} needs a closure, and so one rank.")
         local = [hook for hook in hooks.plan if hook.rank_local and handles(hook, "on_backward")]
         self._last_local_hook = local[-1] if local else None
+        self._is_alone = task.world_size == 1
         self._weight = 0.0
         self._objections_seen = 0
         self.survey()
@@ -50,6 +52,7 @@ class GuardedUpdate:
         """List parameters and buffers. Between phases, a hook may have changed the model."""
         task = self.task
         task.list_parameters()
+        self._step_optimizer = stepper(task.optimizer)
         self.buffers = BufferSnapshot(task.base_model, task.loss)
 
     def begin(self) -> None:
@@ -123,10 +126,10 @@ class GuardedUpdate:
     def _ends_objections(self, hook: Hook) -> bool:
         """Most hooks see the same on all ranks, and object on all. Only the rest cost a wait."""
         incidents = self.incidents
+        if self._is_alone:
+            return incidents.vetoed()
         has_objected = incidents.objections > self._objections_seen
         self._objections_seen = incidents.objections
-        if self.task.world_size == 1:
-            return incidents.vetoed()
         if (has_objected and not hook.rank_local) or hook is self._last_local_hook:
             self.agreement.meet(Meeting.AFTER_BACKWARD)
             return incidents.vetoed()
@@ -152,7 +155,7 @@ class GuardedUpdate:
             known = [task.step_loss]
             task.optimizer.step(lambda: known.pop() if known else reevaluate())
         else:
-            task.optimizer.step()
+            self._step_optimizer()
         self.hooks.fire("on_update")
         if task.scheduler is not None and not isinstance(task.scheduler, ReduceLROnPlateau):
             task.scheduler.step()

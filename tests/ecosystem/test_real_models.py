@@ -42,6 +42,7 @@ def test_gpt2_learns_with_no_alarm_stays_tied_and_resumes_exactly():
 
 def test_accumulating_by_tokens_gives_the_gradient_of_one_batch():
     task, seen = gpt2("run", "OPTIMIZER.max_iterations=1", "+HOOKS.checkpoint=false"), {}
+    torch.manual_seed(1)  # an order in which the two batches differ in their tokens
     model = task.base_model
     for module in model.modules():
         if isinstance(module, torch.nn.Dropout):

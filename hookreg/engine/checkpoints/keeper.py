@@ -10,6 +10,7 @@ from hookreg.core.errors import ConfigError
 from hookreg.core.incident import Incident
 from hookreg.core.log import log
 from hookreg.diagnose.soundness import Soundness
+from hookreg.engine.checkpoints.background import BackgroundWriter
 from hookreg.engine.checkpoints.changes import config_changes, refuse_spent_keys
 from hookreg.engine.checkpoints.files import Checkpoint, CheckpointFolder
 from hookreg.engine.checkpoints.init_from import init_from
@@ -27,6 +28,7 @@ class CheckpointKeeper:
         self.task = engine.task
         self.job = engine.job
         self.folder = CheckpointFolder(engine.task.checkpoint_folder)
+        self.writer = BackgroundWriter()
         self.state = RunState(engine)
         self.soundness = Soundness(engine.task)
         self.frozen = engine.task.settings.test_only
@@ -47,9 +49,10 @@ class CheckpointKeeper:
     def newest(self) -> Path | None:
         return next(reversed(self.folder.paths()), None)
 
-    def save(self, *, best: bool = False, rewound: bool = False) -> None:
-        """All ranks call it together, and rank 0 writes."""
+    def save(self, *, best: bool = False, rewound: bool = False, may_lag: bool = False) -> None:
+        """All ranks call it together, and rank 0 writes: if it `may_lag`, in the background."""
         task, agreement = self.task, self.engine.agreement
+        self.writer.wait()
         if not (self.frozen or self.engine.incidents.vetoed()) and (
             unsound := self.soundness.check()
         ):
@@ -72,12 +75,20 @@ class CheckpointKeeper:
                 "rollbacks": task.rollbacks,
                 "passed_over": sorted(self.passed_over),
             }
-            log.debug("Saved %s.", self.folder.write(state, task.iteration))
-            if best:
-                self.folder.mark_best(task.iteration)
-            self.folder.prune(task.settings.keep_last, self.best_iteration)
+            self.writer.write(self._write, state, may_lag=may_lag and not requested)
         self.job.control.barrier()
         self._saved_at = self._moment()
+
+    def _write(self, state: dict[str, Any]) -> None:
+        log.debug("Saved %s.", self.folder.write(state, state["iteration"]))
+        if state["is_best"]:
+            self.folder.mark_best(state["iteration"])
+        self.folder.prune(self.task.settings.keep_last, state["best_iteration"])
+
+    def wait_for_files(self) -> None:
+        """On all ranks."""
+        self.writer.wait()
+        self.job.control.barrier()
 
     def _load_newest(self, up_to: int | None = None) -> Checkpoint | None:
         checkpoint = self.folder.load_newest(up_to)
@@ -191,6 +202,7 @@ class CheckpointKeeper:
         """Go back to before the bad steps, which are left out when the run reaches them again."""
         task, last_bad = self.task, self.task.iteration
         first_bad = min(incident.details.get("first_bad_iteration", last_bad), last_bad)
+        self.wait_for_files()
         checkpoint = self._load_newest(up_to=first_bad)
         assert checkpoint is not None
         state = checkpoint.state

@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_map_only
 from torch.utils.data import DataLoader, Dataset, Subset, TensorDataset, default_collate
 
 from hookreg.core import rng
@@ -120,13 +121,21 @@ def fetch(
         tensors, rows = in_memory
         for indices in batches:
             chosen = indices if rows is None else rows[indices]
-            yield [tensor.index_select(0, chosen.to(tensor.device)) for tensor in tensors]
+            batch = [tensor.index_select(0, chosen.to(tensor.device)) for tensor in tensors]
+            yield _pinned(batch) if loading.pin_memory else batch
         return
     seeded = _SeededBatches(dataset, batches, seed, collate)
     for sample in _from_workers(seeded, loading) if loading.num_workers else _in_process(seeded):
         if isinstance(sample, ConfigError):
             raise sample
-        yield sample
+        yield _pinned(sample) if loading.pin_memory else sample
+
+
+def _pinned(batch: Any) -> Any:
+    """A copy to a GPU is free of the host only from such memory."""
+    return tree_map_only(
+        Tensor, lambda x: x.pin_memory() if x.is_cpu and not x.is_sparse else x, batch
+    )
 
 
 def _from_workers(seeded: _SeededBatches, loading: Loading) -> Iterator[Any]:

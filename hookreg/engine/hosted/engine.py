@@ -158,7 +158,7 @@ class HostedEngine:
         task.step_batches.append(batch)
         task.last_batch = batch
         self.fire("on_forward")
-        batch.loss = loss.detach() if divided_by == 1 else loss.detach() * divided_by
+        task.note_loss(batch, loss if divided_by == 1 else loss.detach() * divided_by)
         self.fire("on_loss_and_meter")
         self.update.backward(loss, batch, divided_by)
         task.sections.enter(OTHER)
@@ -186,7 +186,7 @@ class HostedEngine:
             task.last_batch.model_output = None
         else:
             task.logged.clear()
-            self.safe_point(meet=task.world_size == 1)
+            self.safe_point(meet=task.world_size == 1 and self.agreement.has_news())
         task.sections.enter("data")  # and whatever else the loop does before its next batch
 
     def end_phase(self) -> None:

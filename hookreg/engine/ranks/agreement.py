@@ -68,6 +68,13 @@ class Agreement:
         self.signal: signal.Signals | None = None
         self.mail: list[Mail] = []  # of the latest meeting, by rank; empty if nobody had any
 
+    def has_news(self) -> bool:
+        """Whether a lone rank has anything to tell itself. Its incidents need no meeting."""
+        task = self.task
+        return (
+            task.checkpoint_requested or task.stop_reason is not None or bool(self.signals.received)
+        )
+
     def meet(self, meeting: Meeting = Meeting.BETWEEN_STEPS) -> None:
         self.post(meeting, Report())()
 

@@ -101,7 +101,7 @@ class Replicas:
     def _post(self) -> None:
         real = [batch for batch in self.task.step_batches if not batch.is_filler]
         weight = sum(batch.weight for batch in real)
-        loss_sum = sum(b.loss.item() * b.weight for b in real if b.weight and b.loss is not None)
+        loss_sum = weight and self.task.step_loss * weight
         report = Report(len(real), weight, loss_sum, self.batches_before)
         self._collect = self.agreement.post(Meeting.WITH_GRADIENTS, report, self._mail)
         self.is_reducing = True

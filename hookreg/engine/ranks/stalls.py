@@ -30,6 +30,7 @@ _PLACES = {
     "GuardedUpdate.apply": "the optimizer's step",
     "Tally.results": "the meters",
     "CheckpointKeeper.save": _CHECKPOINT,
+    "CheckpointKeeper.wait_for_files": _CHECKPOINT,
     "CheckpointKeeper.load": _CHECKPOINT,
 }
 

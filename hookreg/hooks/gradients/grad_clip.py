@@ -36,12 +36,12 @@ class GradClip(Hook):
             task.log(grad_norm=math.hypot(*task.grad_norms.values()))  # before it is lost
         # A factor from an infinite norm would turn every gradient into zero or NaN.
         if (total := self._total_norm(task, gradients)).isfinite() and total + 1e-6 > self.max_norm:
-            parameters = [parameter for _, parameter in task.trained_parameters]
-            torch.nn.utils.clip_grads_with_norm_(parameters, self.max_norm, total)
+            # As a number, because a tensor would be copied to the device, and wait for it.
+            torch._foreach_mul_(gradients, (self.max_norm / (total + 1e-6)).clamp(max=1).item())
 
     def _total_norm(self, task: Task, gradients: list[torch.Tensor]) -> torch.Tensor:
         if self.norm_type != 2:
-            return torch.nn.utils.get_total_norm(map(dense_values, gradients), self.norm_type)
+            return torch.nn.utils.get_total_norm(map(dense_values, gradients), self.norm_type).cpu()
         # From the norms that the guards have measured, rounded as clip_grad_norm_ rounds them.
         norms = torch.tensor(list(task.grad_norms.values()), dtype=torch.float64)
         total: torch.Tensor = torch.linalg.vector_norm(norms.to(gradients[0].real.dtype))

@@ -34,8 +34,12 @@ class AnomalousParams(Hook):
         self._trainable_count = -1
 
     def on_backward(self, task: Task) -> None:
+        lacks_gradient = [p.grad is None for _, p in task.trained_parameters if p.requires_grad]
+        has_changed = len(lacks_gradient) != self._trainable_count  # as when a hook thaws a layer
+        if not (has_changed or task.unused_here or True in lacks_gradient):
+            return
         trainable = {name: p for name, p in task.trained_parameters if p.requires_grad}
-        if len(trainable) != self._trainable_count:  # also when a hook has thawed a layer
+        if has_changed:
             self._trainable_count = len(trainable)
             self._check_optimizer(task, trainable)
         if not any(batch.weight for batch in task.step_batches):  # this rank is out of data

@@ -50,7 +50,6 @@ class CheckNan(Hook):
         self.max_dumps = max_dumps
         self.check_weights = check_weights
         self.skips_in_a_row = {"train": 0, "test": 0}
-        self._alarms = Alarms()
         self._soundness: Soundness | None = None
         self._alarmed = self._counted = False
 
@@ -58,7 +57,7 @@ class CheckNan(Hook):
         self._soundness = Soundness(task) if self.check_weights else None
 
     def on_phase_start(self, task: Task) -> None:
-        self._alarms = Alarms(task.base_model, task.loss)
+        self._alarms = Alarms(task.readings, task.base_model, task.loss)
         self._alarmed = self._counted = False
         self.skips_in_a_row["test"] = 0
 
@@ -66,23 +65,26 @@ class CheckNan(Hook):
         if not task.last_batch.is_filler:
             self._alarms.watch_output(task.last_batch.model_output)
         # Where looking is free, look before a loss can raise on it.
-        if task.device.type == "cpu":
-            self._sound(task, self._alarms.check())
+        if not task.readings.are_deferred and (alarm := self._alarms.check()):
+            self._sound(task, alarm)
 
     def on_loss_and_meter(self, task: Task) -> None:
-        if task.last_batch.weight:
-            self._alarms.watch_loss(task.last_batch.loss)
-        if _looks_early(task) and not task.last_batch.is_filler:
-            self._sound(task, self._alarms.check() or self._alarms.check_statistics())
+        batch = task.last_batch
+        if batch.weight and batch.numbers is not None:
+            self._alarms.watch_loss(batch.numbers)
+        if not batch.is_filler:
+            self._alarms.watch_statistics()
+        # A GPU waits for `on_backward`, unless other ranks need the answer with the gradients.
+        is_early = not (task.readings.are_deferred and task.train and task.world_size == 1)
+        if is_early and (alarm := self._alarms.check()):
+            self._sound(task, alarm)
 
     def on_backward(self, task: Task) -> None:
-        alarm = (
-            None if _looks_early(task) else self._alarms.check() or self._alarms.check_statistics()
-        )
-        # Under a loss scale, gradients overflow by design.
-        if alarm is None and task.loss_scale is None:
-            alarm = check_gradients(task)
-        self._sound(task, alarm)
+        # The gradients first, because their wait brings the other numbers with it.
+        bad_gradients = check_gradients(task)
+        # Under a loss scale, they overflow by design.
+        if alarm := self._alarms.check() or (task.loss_scale is None and bad_gradients):
+            self._sound(task, alarm)
 
     def on_incident(self, task: Task, incident: Incident) -> None:
         """Counted here, where every rank hears of a skip, wherever it arose."""
@@ -112,8 +114,8 @@ class CheckNan(Hook):
             if incident is not None:
                 task.report(self._with_dump(task, replace(incident, action="stop")))
 
-    def _sound(self, task: Task, alarm: Incident | None) -> None:
-        if alarm is None or self._alarmed:
+    def _sound(self, task: Task, alarm: Incident) -> None:
+        if self._alarmed:
             return
         self._alarmed = True
         with task.services.step_rewound():
@@ -164,11 +166,6 @@ class CheckNan(Hook):
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.skips_in_a_row = dict(state)
-
-
-def _looks_early(task: Task) -> bool:
-    """A GPU waits for `on_backward`, unless other ranks need the answer with the gradients."""
-    return not task.train or task.device.type == "cpu" or task.world_size > 1
 
 
 def _diagnose(task: Task, alarm: Incident | None = None) -> Incident | None:

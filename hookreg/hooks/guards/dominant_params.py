@@ -11,9 +11,12 @@ from collections import deque
 from statistics import median_high
 from typing import Any
 
-from hookreg.core.gradients import norms, read
+import torch
+
+from hookreg.core.gradients import norms
 from hookreg.core.hook import Hook, Stage, Switch
 from hookreg.core.incident import Incident
+from hookreg.core.readings import Reading
 from hookreg.core.registry import register_hook
 from hookreg.core.task import Task
 
@@ -41,6 +44,7 @@ class DominantParams(Hook):
         self.quiet_until = 0
         self.streak = ("", 0)
         self.reported: set[str] = set()
+        self._sizes: tuple[dict[str, int], Reading] | None = None
 
     def on_backward(self, task: Task) -> None:
         grad_norms = task.grad_norms
@@ -57,7 +61,7 @@ class DominantParams(Hook):
             self.quiet_until = self.steps + WINDOW
             what = f"the gradient norm jumped to {norm / self.usual[0]:.3g} times its median"
             self._report(task, name, proportion, f"{what}. {name} has the largest share of it.")
-        if self._completes_streak(task, name, weighted):
+        if self._completes_streak(task, name, weighted, total):
             self.reported.add(_layer(name))
             what = f"{name} and its layer have held nearly all of the gradient for {STREAK} steps."
             self._report(task, name, proportion, what)
@@ -65,12 +69,16 @@ class DominantParams(Hook):
         self.recent.append((norm, proportion))
         self.steps += 1
 
+    def on_update(self, task: Task) -> None:
+        """A GPU's sizes are asked for ahead, to come with the next gradient norms."""
+        if task.readings.are_deferred and self.steps % REFRESH == 0:
+            self._sizes = _measure(task)
+
     def _refresh(self, task: Task) -> None:
-        tensors = {n: p.detach() for n, p in task.trained_parameters if n in task.grad_norms}
-        for (name, tensor), norm in zip(
-            tensors.items(), read(norms([*tensors.values()])), strict=True
-        ):
-            count = tensor.numel()
+        ahead, self._sizes = self._sizes, None
+        is_complete = ahead is not None and task.grad_norms.keys() <= ahead[0].keys()
+        counts, reading = ahead if ahead and is_complete else _measure(task)
+        for (name, count), norm in zip(counts.items(), task.readings.arrived(reading), strict=True):
             self.rms_sq[name] = norm * norm / count if count > 1 else SCALAR_RMS**2
         if len(self.recent) >= REFRESH:
             norms_seen, proportions = zip(*self.recent, strict=True)
@@ -85,11 +93,13 @@ class DominantParams(Hook):
         is_lopsided = proportion > NEARLY_ALL and usual_proportion < 0.9
         return norm > JUMP * usual_norm and (is_lopsided or norm > RECORD * self.peak)
 
-    def _completes_streak(self, task: Task, name: str, weighted: dict[str, float]) -> bool:
+    def _completes_streak(
+        self, task: Task, name: str, weighted: dict[str, float], total: float
+    ) -> bool:
         layer = _layer(name)
         # The weighting alone favours small tensors, so the plain norm has to agree.
         holds_all = (
-            weighted[name] > sum(weighted.values()) / 4
+            weighted[name] > total / 4
             and _holds_nearly_all(layer, weighted)
             and _holds_nearly_all(layer, {key: x * x for key, x in task.grad_norms.items()})
         )
@@ -125,7 +135,15 @@ class DominantParams(Hook):
         return state | {"recent": list(self.recent)}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, recent=deque(state["recent"], maxlen=WINDOW))
+        vars(self).update(state, recent=deque(state["recent"], maxlen=WINDOW), _sizes=None)
+
+
+@torch.no_grad()
+def _measure(task: Task) -> tuple[dict[str, int], Reading]:
+    """The number of entries, and the norm, of each parameter that has a gradient."""
+    tensors = {name: p for name, p in task.trained_parameters if p.grad is not None}
+    counts = {name: parameter.numel() for name, parameter in tensors.items()}
+    return counts, task.readings.later(norms(list(tensors.values())))
 
 
 def _layer(name: str) -> str:
@@ -135,7 +153,8 @@ def _layer(name: str) -> str:
 
 
 def _holds_nearly_all(layer: str, shares: dict[str, float]) -> bool:
-    own = sum(share for name, share in shares.items() if _layer(name) == layer)
+    prefix = f"{layer}." if layer else ""
+    own = shares.get(layer) or shares.get(f"{prefix}weight", 0) + shares.get(f"{prefix}bias", 0)
     return own > NEARLY_ALL * sum(shares.values())
 
 

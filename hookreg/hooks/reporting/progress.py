@@ -99,8 +99,9 @@ def _loss_parts(task: Task) -> dict[str, float]:
     total_weight = sum(batch.weight for batch in batches)
     parts: dict[str, float] = {}
     for batch in batches:
-        for name, value in batch.loss_parts.items():
-            parts[name] = parts.get(name, 0.0) + value.item() * batch.weight / total_weight
+        values = task.readings.arrived(batch.numbers or [])[1:]
+        for name, value in zip(batch.loss_parts, values, strict=True):
+            parts[name] = parts.get(name, 0.0) + value * batch.weight / total_weight
     return parts
 
 

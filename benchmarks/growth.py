@@ -1,0 +1,109 @@
+"""What grows with the steps, the parameters, the hooks and the size of a checkpoint. For Linux."""
+
+import itertools
+import multiprocessing
+import resource
+import statistics
+import time
+
+import torch
+from timing import bare_loop, compare, deep_net, hookreg_loop, ready_batches, scratch_run, small_mlp
+from torch.nn import functional as F
+from torch.utils.data import TensorDataset
+
+import hookreg
+
+
+class Empty(hookreg.Hook):
+    def __init__(self, number: int) -> None:
+        self.name = f"empty{number}"
+
+    def on_step(self, task: hookreg.Task) -> None:
+        pass
+
+
+def peak_megabytes(model, steps: int, *overrides: str) -> float:
+    """Of a process of its own."""
+
+    def run() -> None:
+        net = model()
+        data = TensorDataset(torch.randn(3200, net[0].in_features), torch.randint(10, (3200,)))
+        with scratch_run(f"OPTIMIZER.max_iterations={steps}", *overrides) as given:
+            cfg = hookreg.compose(given[1:])
+            hookreg.run(hookreg.build_task(cfg, model=net, loss=F.cross_entropy, train_data=data))
+        results.put(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024)
+
+    fork = multiprocessing.get_context("fork")
+    results = fork.SimpleQueue()
+    (process := fork.Process(target=run)).start()
+    process.join()
+    assert process.exitcode == 0
+    return results.get()
+
+
+def large_net():
+    """200 MB of weights."""
+    return deep_net(12, 2048)
+
+
+def memory() -> None:
+    short, long = (peak_megabytes(small_mlp, steps) for steps in (3_000, 30_000))
+    print(f"Peak memory: {short:.1f} MB after 3,000 steps, {long:.1f} MB after 30,000")
+    off = "HOOKS.CHECK_NAN=false", "OPTIMIZER.show_dominant_parameters=false"
+    off += ("OPTIMIZER.detect_anomalous_params=false",)
+    guarded, bare = (
+        peak_megabytes(large_net, 11, "+HOOKS.checkpoint=false", *x) for x in ((), off)
+    )
+    print(f"With 200 MB of weights: {guarded:.0f} MB with the guards, {bare:.0f} MB without")
+
+
+def overhead() -> None:
+    """Over a bare loop with the same optimizer call, on layers so narrow that they cost little."""
+    loader = ready_batches(60, 4, 8, 8)
+    for blocks in (10, 100):
+        loops = {
+            "bare": lambda n=blocks: bare_loop(deep_net(n, 8), loader, foreach=True),
+            "ours": lambda n=blocks: with_own_optimizer(deep_net(n, 8), loader),
+        }
+        step = compare(loops, rounds=6)
+        print(
+            f"{4 * blocks} parameter tensors: {(step['ours'] - step['bare']) * 1e6:.0f} us a step"
+        )
+    loader = ready_batches(310, 32, 64, 10)
+    loops = {
+        count: lambda n=count: hookreg_loop(small_mlp(), loader, hooks=map(Empty, range(n)))
+        for count in (0, 100, 1000)
+    }
+    step = compare(loops, rounds=6)
+    for count in (100, 1000):
+        print(f"{count} more hooks: {(step[count] - step[0]) * 1e6:.0f} us a step")
+
+
+def with_own_optimizer(model, loader) -> list[float]:
+    settings = (
+        "+OPTIMIZER={_target_:torch.optim.SGD,lr:0.01,momentum:0.9,weight_decay:1e-4,foreach:true}"
+    )
+    return hookreg_loop(model, loader, "OPTIMIZER=custom", settings)
+
+
+def checkpoint() -> None:
+    """A hook that comes after `checkpoint` is promised the file, so it makes the run wait."""
+    last = Empty(0)
+    last.after = ["checkpoint"]
+    loader = ready_batches(40, 4, 2048, 10)
+    for how, hooks in {"in the background": [], "waited for": [last]}.items():
+        option = "CHECKPOINT.CHECKPOINT_ITER_FREQUENCY=12"
+        times = hookreg_loop(large_net(), loader, option, hooks=hooks)
+        steps = [end - start for start, end in itertools.pairwise(times)]
+        pause = statistics.median(steps[11::12]) - statistics.median(steps)
+        print(f"A checkpoint of 400 MB, {how}: training pauses for {pause:.2f} s")
+    weights = list(large_net().parameters()) * 2
+    start = time.perf_counter()
+    copies = [weight.detach().clone() for weight in weights]
+    print(f"Copying its {len(copies)} tensors takes {time.perf_counter() - start:.2f} s")
+
+
+if __name__ == "__main__":
+    torch.set_num_threads(1)
+    print()
+    memory(), overhead(), checkpoint()

@@ -1,0 +1,48 @@
+"""Writing a large checkpoint while training goes on."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any
+
+from hookreg.core.batch import named_tensors
+
+# Below this, a file is written about as soon as a thread could be started and waited for.
+LARGE_BYTES = 16 << 20
+
+
+class BackgroundWriter:
+    """One file at a time, so that at most one copy of the state is held."""
+
+    def __init__(self) -> None:
+        self._writing: Future[None] | None = None
+
+    def write(
+        self, write: Callable[[dict[str, Any]], None], state: dict[str, Any], *, may_lag: bool
+    ) -> None:
+        self.wait()
+        if not may_lag or _size(state) < LARGE_BYTES:
+            write(state)
+            return
+        # Its tensors are the live ones. A deep copy keeps those that are tied as one.
+        state = copy.deepcopy(state)
+        worker = ThreadPoolExecutor(1, "hookreg-checkpoint")
+        self._writing = worker.submit(write, state)
+        worker.shutdown(wait=False)
+
+    def wait(self) -> None:
+        """Raises what the write has raised."""
+        if (writing := self._writing) is not None:
+            writing.exception()  # a Ctrl-C here leaves the write to be waited for again
+            self._writing = None
+            writing.result()
+
+    def raise_if_failed(self) -> None:
+        if self._writing is not None and self._writing.done():
+            self.wait()
+
+
+def _size(state: dict[str, Any]) -> int:
+    return sum(tensor.numel() * tensor.element_size() for _, tensor in named_tensors(state))
