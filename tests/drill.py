@@ -1,10 +1,13 @@
 """The fault drill: a pytest plugin that runs the test of each fault, and prints the result."""
 # ruff: noqa: E501
 
-import json
 import re
 
 import pytest
+from faults import incidents
+from support import lines
+
+from hookreg import Incident
 
 FAULTS = {
     "NaN in one sample": "test_check_nan.py::test_the_basic_faults[sample]",
@@ -25,7 +28,7 @@ FAULTS = {
     "A full disk": "test_checkpoints.py::test_a_write_that_fails_halfway_loses_nothing",
     "Drifting replicas": "test_ranks_together.py::test_replicas_that_drift_apart_are_caught_and_not_saved",
 }  # fmt: skip
-_TELLING = re.compile(r"^\S+ \S+ (?:WARNING|ERROR|INFO(?= Resuming)) (.*)|^  (OSError.*)", re.M)
+_TELLING = re.compile(r"^(?:\S+ \S+ \w+| ) ((?:Resuming|Stopped by|OSError).*)", re.MULTILINE)
 
 _told = {}
 _missed = set()
@@ -48,18 +51,16 @@ def pytest_runtest_makereport(item, call):
 
 
 def _what_hookreg_said(item):
-    """Its warnings; or else what it printed on the command line; or else its result."""
+    """Its incidents and the turns in its log; or else its errors; or else its result."""
     folder = item.funcargs["tmp_path"]
-    said = []
+    said = [str(Incident(**line)) for line in incidents(folder / "run")[:2]]
     if (log := folder / "run/log.txt").exists():
-        said = ["".join(groups) for groups in _TELLING.findall(log.read_text())]
+        said += _TELLING.findall(log.read_text())
     said = said or [text for name, text in item.user_properties if name == "stderr" and text]
-    said = [line.splitlines()[0].replace(f"{folder}/", "") for line in dict.fromkeys(said)]
-    said = [line for line in said if not line.startswith(("Notice", "Last good"))]
     if not said and (metrics := folder / "run/metrics.jsonl").exists():
-        last = json.loads(metrics.read_text().splitlines()[-1])
+        last = lines(metrics)[-1]
         said = [f"It counted {last['samples']} samples, with a top1 of {last.get('top1')}."]
-    return said[:3]
+    return [line.splitlines()[0].replace(f"{folder}/", "") for line in dict.fromkeys(said)]
 
 
 def pytest_terminal_summary(terminalreporter):

@@ -336,3 +336,63 @@ def test_under_ddp_a_backward_fault_stops_all_ranks_and_a_bare_model_is_refused(
     ended = run_ranks(2, run)
     assert all(isinstance(end, Ended) and end.status == 3 for end in ended), ended
     assert [(x["rank"], x["module"]) for x in incidents()] == [(1, "2.1")]
+
+
+def test_statistics_that_another_models_step_has_ruined_are_put_back_and_both_are_saved():
+    maker, critic = nn.Sequential(nn.BatchNorm1d(4)), make_net()
+    noise = torch.randn(5, 2, 4, 4)
+    noise[1, 0, 0] = noise[4, 1, 0] = math.nan  # for the critic's step, and then for the maker's
+    with (
+        pytest.raises(hookreg.TrainingAborted),
+        attach(critic, SKIP) as first,
+        attach(maker, folder="maker") as second,
+    ):
+        for for_critic, for_maker in noise:
+            with torch.no_grad():
+                fake = maker(for_critic)
+            first.step(critic(fake).mean())
+            second.step(-critic(maker(for_maker)).mean())
+    assert (first.task.updates, second.task.updates) == (4, 4)
+    for model, folder in ((critic, "run"), (maker, "maker")):
+        assert all(tensor.isfinite().all() for tensor in model.state_dict().values())
+        assert_identical(load(checkpoints(folder)[-1])["model"], model)
+
+
+def test_a_skip_keeps_what_was_loaded_after_a_validation():
+    model, best = make_net(), make_net(seed=1)
+    best[1].running_mean += 3
+    with attach(model, SKIP) as run:
+        model.eval()(torch.randn(4, 4))
+        model.train().load_state_dict(best.state_dict())
+        run.step(model(torch.full((4, 4), math.nan)).mean())
+        twin = copy.deepcopy(model)
+    assert_identical(model, best)
+    assert not (twin._forward_hooks or twin._forward_pre_hooks)
+
+
+def test_a_group_that_is_added_later_trains_as_in_a_plain_loop():
+    def go(step, model, optimizer):
+        optimizer.add_param_group({"params": (head := nn.Linear(3, 3)).parameters()})
+        for x, y in batches():
+            step(F.cross_entropy(head(model(x)), y))
+        return head
+
+    plain = sgd(model := make_net())
+    expected = go(lambda loss: (plain.zero_grad(), loss.backward(), plain.step()), model, plain)
+    with attach(model := make_net(), optimizer=(optimizer := sgd(model))) as run:
+        assert_identical(go(run.step, model, optimizer), expected)
+
+
+def test_a_new_run_in_the_folder_does_not_inherit_its_incidents():
+    loop(make_net(), SKIP, data=marked_data(1, value=math.nan))
+    loop(make_net())
+    assert incidents() == [] and len(lines("run/incidents.jsonl.superseded")) == 1
+
+
+def test_a_nan_in_the_first_step_of_a_static_graph_is_skipped_by_all():
+    def run(rank):
+        torch.distributed.init_process_group("gloo")
+        model = DistributedDataParallel(make_net(), static_graph=True)
+        return loop(model, SKIP, data=marked_data(*[1] * rank, value=math.nan)).task.updates
+
+    assert on_ranks(2, run) == [5, 5]

@@ -17,7 +17,6 @@ from support import (
     checkpoints,
     crash_at,
     hook,
-    lines,
     load,
     make_data,
     make_net,

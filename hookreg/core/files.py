@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import count
 from pathlib import Path
 from typing import BinaryIO
 
@@ -29,3 +30,9 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
             os.fsync(folder)
         finally:
             os.close(folder)
+
+
+def supersede(path: Path) -> None:
+    """Rename it to *.superseded, and never over another."""
+    names = (f"{path.name}{f'.{number}' if number > 1 else ''}.superseded" for number in count(1))
+    path.replace(next(aside for aside in map(path.with_name, names) if not aside.exists()))

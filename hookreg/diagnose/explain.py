@@ -78,6 +78,9 @@ class _Inquiry:
             if tensor.shape[:1] == (provenance.batch_size,):
                 self._confirm_rows(finding.origin, bad_rows(tensor))
         findings += [Finding("statistics", origin, batch) for origin in self.ruined_statistics]
+        is_opaque = not task.can_rerun_loss and not any(named_tensors(output))
+        if is_opaque and (origin := provenance.last_broken_operand):  # such as a distribution
+            findings.append(Finding("output", origin, batch))
         if findings or not batch.weight:
             return min(findings, key=lambda finding: finding.origin.order, default=None)
 

@@ -50,13 +50,20 @@ class GuardedUpdate:
 
     def survey(self) -> None:
         """List parameters and buffers. Between phases, a hook may have changed the model."""
-        task = self.task
-        task.list_parameters()
-        self._step_optimizer = stepper(task.optimizer)
-        self.buffers = BufferSnapshot(task.base_model, task.loss)
+        self._groups = -1
+        self._follow_optimizer()
+        self.buffers = BufferSnapshot(self.task.base_model, self.task.loss)
+
+    def _follow_optimizer(self) -> None:
+        """A group that is added to it may hold parameters from outside the model."""
+        if (groups := len(self.task.optimizer.param_groups)) != self._groups:
+            self._groups = groups
+            self.task.list_parameters()
+            self._step_optimizer = stepper(self.task.optimizer)
 
     def begin(self) -> None:
         task = self.task
+        self._follow_optimizer()
         if self.replicas:
             self.replicas.wrap()
         self.buffers.take()

@@ -18,12 +18,13 @@ from hookreg.config.composition import save_config
 from hookreg.config.hosted import as_config, hosted_task
 from hookreg.core import rng
 from hookreg.core.batch import LastBatch, count_samples
-from hookreg.core.errors import ConfigError
+from hookreg.core.errors import ConfigError, TrainingAborted
 from hookreg.core.hook import Hook
 from hookreg.core.log import log
 from hookreg.core.losses import split_loss
 from hookreg.core.modules import unwrap
 from hookreg.core.task import Task
+from hookreg.diagnose.alarms import Alarms
 from hookreg.diagnose.hosted import RecordedTask
 from hookreg.engine.hosted import saving
 from hookreg.engine.hosted.engine import HostedEngine, check_needs
@@ -51,9 +52,13 @@ def attach(
     check_needs(plan, "attach", _LACKING)
     # A notebook's cell that is run again.
     for earlier in [run for run in _attached if run.task.base_model is unwrap(model)]:
-        if earlier.task.optimizer is optimizer or not earlier._is_in_block:
+        if _trained_by(earlier.task.optimizer) & _trained_by(optimizer):
             earlier.close()
     return Attachment(HostedEngine(task, plan, state, partial(save_config, task)))
+
+
+def _trained_by(optimizer: Optimizer) -> set[Tensor]:
+    return {parameter for group in optimizer.param_groups for parameter in group["params"]}
 
 
 class _StopRequested(BaseException):
@@ -66,12 +71,13 @@ class Attachment:
         self.task: Task = engine.task
         self.skipped = False
         self._is_in_block = False
-        self._has_snapshot = False
+        self._has_snapshot = self._has_run = False
         self._held: dict[nn.Parameter, Tensor | None] | None = None
         replicas = (m for m in self.task.model.modules() if isinstance(m, DistributedDataParallel))
         self._ddp = next(replicas, None)
         with engine.closing_on_failure():
             engine.begin_phase()
+        self._alarms = Alarms(self.task.readings, self.task.base_model)
         self._recorder = CallRecorder(self.task, self._before_call)
         _attached.append(self)
 
@@ -83,7 +89,10 @@ class Attachment:
         if error is None or isinstance(error, _StopRequested):
             self.close()
             return error is not None and error.args[0] is self
-        self._engine.fail(error)
+        if self._engine.is_open:
+            self._mend_statistics()
+        # It came from the loop and not from an update, so the state is whole.
+        self._engine.fail(error, save=isinstance(error, TrainingAborted | KeyboardInterrupt))
         self._detach()
         return False
 
@@ -133,6 +142,8 @@ class Attachment:
                 with engine.closing_on_failure(), self._recorder.own_step():
                     if engine.step_is_open():
                         self._settle_leftovers()
+                    else:
+                        self._mend_statistics()
                     if self.task.batches:
                         engine.end_phase()
                     engine.finish()
@@ -140,9 +151,21 @@ class Attachment:
             self._detach()
 
     def _before_call(self) -> None:
-        if not self._has_snapshot:
-            self._has_snapshot = True
+        if not self._engine.step_is_open():
+            self._mend_statistics()
             self._engine.update.buffers.take()
+            self._has_snapshot = True
+
+    def _mend_statistics(self) -> None:
+        """After calls that were for no step of this model, and so that no guard has seen."""
+        if not self._has_snapshot:
+            return
+        self._alarms.watch_statistics()
+        if (incident := self._alarms.check()) is not None:
+            self._engine.update.buffers.restore()
+            incident.message += "\nA call that was for no step of this model did it, and is undone."
+            with self._engine.speaking():
+                self.task.report(incident)
 
     def _ends_step(self) -> bool:
         so_far = len(self.task.step_batches) if self._engine.step_is_open() else 0
@@ -155,6 +178,14 @@ class Attachment:
             raise ConfigError("step takes the loss with its graph: not detached or under no_grad.")
         batch = self._as_batch(loss, weight, calls)
         batch.loss_parts = parts
+        if (
+            task.settings.autocast_dtype
+            and not self._has_run
+            and calls
+            and not calls[-1]["autocast"]
+        ):
+            log.warning("Notice: AMP.dtype casts only what runs inside `with run.forward():`.")
+        self._has_run = True
         if loss.is_cpu or task.world_size > 1:  # where guards look before the backward pass
             self._trace_if_broken(loss, batch)
         ends_step = self._ends_step()
@@ -184,7 +215,9 @@ class Attachment:
 
     def _trace_if_broken(self, loss: Tensor, batch: LastBatch) -> None:
         """There will be no backward pass to show which calls and rows this loss comes from."""
-        if batch.weight and not math.isfinite(loss.item()):
+        # Under a static graph, DDP reduces in the first pass that reaches it, whatever that is for.
+        is_possible = batch.weight and not (self._ddp is not None and self._ddp.static_graph)
+        if is_possible and not math.isfinite(loss.item()):
             trained = [p for _, p in self.task.trained_parameters if p.requires_grad]
             with suppress(RuntimeError), self.task.services.step_rewound():
                 torch.autograd.grad(loss, trained, retain_graph=True, allow_unused=True)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -24,25 +24,39 @@ MAX_CALLS = 16
 class CallRecorder:
     """It keeps no autograd graph alive. A call counts for the loss whose gradient reaches it."""
 
-    def __init__(self, task: Task, on_call: Callable[[], None]) -> None:
+    def __init__(self, task: Task, on_first_call: Callable[[], None]) -> None:
+        """`on_first_call` is told before each call that no earlier one is waiting beside."""
         model, self.device, self.sections = task.model, task.device, task.sections
-        self.on_call = on_call
+        self.model = model
+        self.on_first_call = on_first_call
         self.calls: deque[Call] = deque(maxlen=MAX_CALLS)
         self.output: Any = None
         self.in_own_step = False
-        self._handles = ExitStack()
-        before = model.register_forward_pre_hook(_Tap(self._before), prepend=True, with_kwargs=True)
-        self._handles.enter_context(before)
-        self._handles.enter_context(model.register_forward_hook(_Tap(self._after)))
+        # Calls in training mode that no backward pass has reached, by the id of their gradients.
+        self._waiting: set[int] = set()
+        self._taps = (
+            _Tap(self._before, model._forward_pre_hooks),
+            _Tap(self._after, model._forward_hooks),
+        )
+        self._handles = (
+            model.register_forward_pre_hook(self._taps[0], prepend=True, with_kwargs=True),
+            model.register_forward_hook(self._taps[1]),
+        )
 
     def remove(self) -> None:
-        self._handles.close()
+        for tap, handle in zip(self._taps, self._handles, strict=True):
+            handle.remove()
+            while tap.copied_into:
+                tap.copied_into.pop().pop(handle.id, None)
         self.calls.clear()
 
     def _before(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        if self.in_own_step or not torch.is_grad_enabled():
+        if self.in_own_step or not (torch.is_grad_enabled() or self.model.training):
             return
-        self.on_call()
+        if not self._waiting:
+            self.on_first_call()
+        if not torch.is_grad_enabled():
+            return
         self.sections.enter("forward")
         kind = self.device.type
         self.calls.append(
@@ -62,6 +76,8 @@ class CallRecorder:
             return
         tensors = [tensor for _, tensor in named_tensors(output)]
         gradients = self.calls[-1]["gradients"] = [None] * len(tensors)
+        if self.model.training:
+            self._waiting.add(id(gradients))
         for place, tensor in enumerate(tensors):
             if tensor.grad_fn is not None:
                 tensor.register_hook(partial(self._keep, gradients, place))
@@ -71,6 +87,8 @@ class CallRecorder:
     def _keep(self, gradients: list[Tensor | None], place: int, gradient: Tensor) -> None:
         if self.in_own_step:
             gradients[place] = gradient
+        else:  # it was for another model's step, as a GAN's critic is for its generator's
+            self._waiting.discard(id(gradients))
 
     @contextmanager
     def own_step(self) -> Iterator[list[Call]]:
@@ -81,12 +99,15 @@ class CallRecorder:
         finally:
             self.in_own_step, self.output = False, None
             self.calls.clear()
+            self._waiting.clear()
 
 
 class _Tap:
     """A module hook that is dead in a copy or a pickle of the model."""
 
-    def __init__(self, listener: Callable[..., None] | None = None) -> None:
+    def __init__(self, listener: Callable[..., None] | None = None, home: object = None) -> None:
+        self.home = id(home)  # the model's dict of hooks
+        self.copied_into: list[dict[int, Any]] = []
         self.listener = listener
         self.uncompiled = listener and torch.compiler.disable(listener)
 
@@ -97,6 +118,11 @@ class _Tap:
             self.uncompiled(*seen)
         else:
             self.listener(*seen)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> _Tap:
+        if self.home in memo:
+            self.copied_into.append(memo[self.home])
+        return _Tap()
 
     def __reduce__(self) -> tuple[type[_Tap], tuple[()]]:
         return _Tap, ()

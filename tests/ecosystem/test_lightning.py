@@ -134,6 +134,26 @@ def test_a_hook_logs_and_stops_the_fit():
     assert len(lines("run/steps.jsonl")) == 3
 
 
+def test_an_epoch_that_is_cut_short_in_mid_step_drops_those_batches_as_lightning_does():
+    class CutShort(Classifier):
+        def on_train_batch_start(self, batch, batch_idx):
+            return -1 if batch_idx == 3 else None
+
+    options = {"accumulate_grad_batches": 2, "max_epochs": 2}
+    fit(plain := CutShort(make_net()), **options)
+    fit(guarded := CutShort(make_net()), guards(), **options)
+    assert_identical(guarded, plain)
+
+
+def test_a_modules_own_look_at_the_gradients_survives_a_skip():
+    class Looking(Classifier):
+        def on_after_backward(self):
+            self.log("norm", self.net[0].weight.grad.norm())
+
+    fit(Looking(make_net()), callback := guards(SKIP), data=marked_data(9, value=math.nan))
+    assert callback.task.updates == 5
+
+
 class Manual(Classifier):
     automatic_optimization = False
 

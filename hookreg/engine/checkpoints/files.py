@@ -4,16 +4,14 @@ from __future__ import annotations
 
 import re
 import shutil
-from collections.abc import Iterable
 from dataclasses import dataclass
-from itertools import count
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from hookreg.core.errors import ConfigError
-from hookreg.core.files import PARTIAL_FILES, replacing
+from hookreg.core.files import PARTIAL_FILES, replacing, supersede
 from hookreg.core.tensor_files import CorruptFile, read_tensors
 
 FORMAT_VERSION = 1
@@ -81,14 +79,9 @@ class CheckpointFolder:
 
     def supersede_after(self, checkpoint: Checkpoint) -> None:
         """So that no resume picks a file from the abandoned part of the run."""
-        self.supersede(
-            p for p in self.paths() if p > checkpoint.path and p not in checkpoint.corrupt
-        )
-
-    def supersede(self, paths: Iterable[Path]) -> None:
-        for path in paths:
-            names = (f"{path.name}{f'.{n}' if n > 1 else ''}.superseded" for n in count(1))
-            path.replace(next(x for x in map(path.with_name, names) if not x.exists()))
+        for path in self.paths():
+            if path > checkpoint.path and path not in checkpoint.corrupt:
+                supersede(path)
 
     def load_newest(self, up_to: int | None = None) -> Checkpoint | None:
         """None only if there never was one. If none is as old as `up_to`, the oldest."""

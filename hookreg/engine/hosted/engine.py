@@ -73,6 +73,8 @@ class HostedEngine:
             self._stack.enter_context(folders.opened(task, self.job))
             if self.job.is_primary:
                 saving.set_aside_newer(self.hooks)
+                if task.iteration == 0:
+                    folders.set_aside_incidents(task.checkpoint_folder)
                 save_config()
             outcome.begin(task, self.hooks.plan)
             for notice in task.notices:
@@ -191,7 +193,10 @@ class HostedEngine:
 
     def end_phase(self) -> None:
         task = self.task
-        task.in_phase = False
+        if self.incidents.step_is_open:  # the host has dropped these batches
+            self.incidents.reset()
+            self.update.clear_gradients()
+        task.in_phase = task.accumulating = False
         task.logged = task.metrics = task.position | self.tally.results() | task.logged
         self.fire("on_phase_end")
         task.logged = {}
@@ -222,7 +227,7 @@ class HostedEngine:
         self.is_open = False
         self._stack.close()
 
-    def fail(self, error: BaseException) -> None:
+    def fail(self, error: BaseException, *, save: bool = False) -> None:
         """A step that was still open is undone, so the model is left fit to train on."""
         if not self.is_open:
             return
@@ -232,8 +237,9 @@ class HostedEngine:
                 self.hooks.fire_exception(error)
                 if self.incidents.step_is_open:
                     self.update.undo()
-                    if isinstance(error, TrainingAborted):
-                        self._rescue()
+                    save |= isinstance(error, TrainingAborted)
+                if save:
+                    self._rescue()
                 self.incidents.record_undelivered()
                 outcome.record(self.task, error=error)
             finally:

@@ -9,6 +9,7 @@ from contextvars import ContextVar
 from itertools import count
 from pathlib import Path
 
+from hookreg.core.files import supersede
 from hookreg.core.log import log
 from hookreg.core.task import Task
 from hookreg.engine import run_folder
@@ -37,3 +38,10 @@ def opened(task: Task, job: Job) -> Iterator[None]:
         if folder != asked:
             log.warning("Another attached model has %s, so this one writes to %s.", asked, folder)
         yield
+
+
+def set_aside_incidents(folder: Path) -> None:
+    """Those of an earlier run, which would pass for this one's."""
+    for path in (folder / "incidents.jsonl", folder / "incidents"):
+        if path.exists():
+            supersede(path)

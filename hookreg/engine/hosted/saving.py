@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from hookreg.core.errors import ConfigError
+from hookreg.core.files import supersede
 from hookreg.core.hook import handles
 from hookreg.core.log import log
 from hookreg.core.portable import portable
@@ -65,5 +66,6 @@ def set_aside_newer(hooks: Dispatcher) -> None:
             f"{task.checkpoint_folder} holds a run of hookreg's own loop. Choose another "
             "CHECKPOINT.DIR."
         )
-    folder.supersede(newer)
+    for path in newer:
+        supersede(path)
     log.warning("%s has checkpoints of an earlier run. They are now *.superseded.", folder.folder)

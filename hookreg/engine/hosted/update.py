@@ -24,6 +24,7 @@ class HostedUpdate(GuardedUpdate):
         self.expected_weight = 0.0  # of one rank, and the same on all
 
     def begin(self) -> None:
+        self._follow_optimizer()
         self.clear_gradients()
         self.task.loss_over_ranks = None
         self._note_learning_rate()
@@ -38,8 +39,7 @@ class HostedUpdate(GuardedUpdate):
         task.sections.enter("backward")
         if task.world_size > 1 and not batch.weight:
             backward_nothing(loss, [p for _, p in task.trained_parameters if p.requires_grad])
-        # Other ranks wait for this one's gradients, whatever it thinks of the step.
-        elif task.world_size > 1 or (batch.weight and not self.incidents.vetoed()):
+        elif batch.weight:  # vetoed or not: other ranks, or the host's own hooks, expect gradients
             task.scaled(loss, batch.weight * divided_by, self.expected_weight).backward()
         task.measured_norms = None
 
