@@ -1,9 +1,9 @@
 """ResNet-50 and GPT-2 small in bf16, over a tuned bare loop. Skipped without a GPU."""
 
-import time
+import itertools
 
 import torch
-from timing import BLOCK, compare, scratch_run
+from timing import BLOCK, Clock, in_rounds, scratch_run
 from torch.nn import functional as F
 from torch.utils.data import DataLoader
 
@@ -31,19 +31,24 @@ def gpt2():
     return model, (tokens, tokens), next_token_loss
 
 
-def mark(times: list[float]) -> None:
+def waiting(tick):
     """Only a block's end waits for the GPU, so the bare loop is free to run ahead."""
-    if (len(times) + 1) % BLOCK == 0:
-        torch.cuda.synchronize()
-    times.append(time.perf_counter())
+    steps = itertools.count(1)
+
+    def mark() -> None:
+        if next(steps) % BLOCK == 0:
+            torch.cuda.synchronize()
+        tick()
+
+    return mark
 
 
 def measure(model, batch, loss) -> float:
     loader = DataLoader([[part.pin_memory() for part in batch]] * STEPS, batch_size=None)
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-5, fused=True)
 
-    def bare() -> list[float]:
-        times: list[float] = []
+    def bare(tick) -> None:
+        mark = waiting(tick)
         for parts in loader:
             inputs, targets = (part.cuda(non_blocking=True) for part in parts)
             optimizer.zero_grad()
@@ -51,22 +56,14 @@ def measure(model, batch, loss) -> float:
                 value = loss(model(inputs), targets)
             value.backward()
             optimizer.step()
-            mark(times)
-        return times
+            mark()
 
-    def ours() -> list[float]:
-        times: list[float] = []
-
-        class Clock(hookreg.Hook):
-            def on_step(self, task: hookreg.Task) -> None:
-                mark(times)
-
+    def ours(tick) -> None:
         with scratch_run("AMP=bf16", "+HOOKS.checkpoint=false") as run:
             parts = {"model": model, "loss": loss, "optimizer": optimizer, "train_data": loader}
-            hookreg.run(hookreg.build_task(hookreg.compose(run), **parts), [Clock()])
-        return times
+            hookreg.run(hookreg.build_task(hookreg.compose(run), **parts), [Clock(waiting(tick))])
 
-    step = compare({"bare": bare, "hookreg": ours}, rounds=4)
+    step = in_rounds({"bare": bare, "hookreg": ours}, rounds=4)
     return step["hookreg"] / step["bare"]
 
 

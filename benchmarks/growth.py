@@ -5,13 +5,26 @@ import multiprocessing
 import resource
 import statistics
 import time
+from functools import partial
 
 import torch
-from timing import bare_loop, compare, deep_net, hookreg_loop, ready_batches, scratch_run, small_mlp
+from timing import (
+    TURN,
+    bare_loop,
+    deep_net,
+    hookreg_loop,
+    interleave,
+    ready_batches,
+    scratch_run,
+    small_mlp,
+    step_times,
+)
 from torch.nn import functional as F
 from torch.utils.data import TensorDataset
 
 import hookreg
+
+EVERY_12 = "CHECKPOINT.CHECKPOINT_ITER_FREQUENCY=12"
 
 
 class Empty(hookreg.Hook):
@@ -58,32 +71,25 @@ def memory() -> None:
 
 
 def overhead() -> None:
-    """Over a bare loop with the same optimizer call, on layers so narrow that they cost little."""
-    loader = ready_batches(60, 4, 8, 8)
+    """Over a bare loop with the same optimizer, on layers so narrow that they cost little."""
+    loader = ready_batches(40 * TURN, 4, 8, 8)
     for blocks in (10, 100):
-        loops = {
-            "bare": lambda n=blocks: bare_loop(deep_net(n, 8), loader, foreach=True),
-            "ours": lambda n=blocks: with_own_optimizer(deep_net(n, 8), loader),
-        }
-        step = compare(loops, rounds=6)
-        print(
-            f"{4 * blocks} parameter tensors: {(step['ours'] - step['bare']) * 1e6:.0f} us a step"
-        )
-    loader = ready_batches(310, 32, 64, 10)
-    loops = {
-        count: lambda n=count: hookreg_loop(small_mlp(), loader, hooks=map(Empty, range(n)))
-        for count in (0, 100, 1000)
-    }
-    step = compare(loops, rounds=6)
+        model = deep_net(blocks, 8)
+        bare, ours = interleave(
+            {
+                "bare": partial(bare_loop, model, loader),
+                "ours": lambda tick, net=model: hookreg_loop(
+                    net, loader, tick, "OPTIMIZER.fused=false"
+                ),
+            }
+        ).values()
+        print(f"{4 * blocks} parameter tensors: {(ours - bare) * 1e6:.0f} us a step")
+    case = small_mlp(), ready_batches(100 * TURN, 32, 64, 10)
+    step = interleave(
+        {n: partial(hookreg_loop, *case, hooks=map(Empty, range(n))) for n in (0, 100, 1000)}
+    )
     for count in (100, 1000):
         print(f"{count} more hooks: {(step[count] - step[0]) * 1e6:.0f} us a step")
-
-
-def with_own_optimizer(model, loader) -> list[float]:
-    settings = (
-        "+OPTIMIZER={_target_:torch.optim.SGD,lr:0.01,momentum:0.9,weight_decay:1e-4,foreach:true}"
-    )
-    return hookreg_loop(model, loader, "OPTIMIZER=custom", settings)
 
 
 def checkpoint() -> None:
@@ -92,8 +98,9 @@ def checkpoint() -> None:
     last.after = ["checkpoint"]
     loader = ready_batches(40, 4, 2048, 10)
     for how, hooks in {"in the background": [], "waited for": [last]}.items():
-        option = "CHECKPOINT.CHECKPOINT_ITER_FREQUENCY=12"
-        times = hookreg_loop(large_net(), loader, option, hooks=hooks)
+        times = step_times(
+            lambda tick, x=hooks: hookreg_loop(large_net(), loader, tick, EVERY_12, hooks=x)
+        )
         steps = [end - start for start, end in itertools.pairwise(times)]
         pause = statistics.median(steps[11::12]) - statistics.median(steps)
         print(f"A checkpoint of 400 MB, {how}: training pauses for {pause:.2f} s")

@@ -1,13 +1,12 @@
 """Ignite and Lightning at their fastest: no guards, logger, bar or checkpoints; ten empty hooks."""
 
 import logging
-import time
 import warnings
 
 import ignite.engine
 import lightning
 import torch
-from timing import SGD
+from timing import SGD, Tick
 from torch import nn
 from torch.nn import functional as F
 from torch.utils.data import DataLoader
@@ -18,7 +17,7 @@ logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
 warnings.filterwarnings("ignore", module="lightning")
 
 
-def ignite_loop(model: nn.Module, loader: DataLoader) -> list[float]:
+def ignite_loop(model: nn.Module, loader: DataLoader, tick: Tick) -> None:
     optimizer = torch.optim.SGD(model.parameters(), **SGD)
 
     def step(_engine, batch):
@@ -26,13 +25,12 @@ def ignite_loop(model: nn.Module, loader: DataLoader) -> list[float]:
         F.cross_entropy(model(batch[0]), batch[1]).backward()
         optimizer.step()
 
-    engine, times = ignite.engine.Engine(step), []
+    engine = ignite.engine.Engine(step)
     done = ignite.engine.Events.ITERATION_COMPLETED
     for _ in range(HOOKS - 1):
         engine.add_event_handler(done, lambda: None)
-    engine.add_event_handler(done, lambda: times.append(time.perf_counter()))
+    engine.add_event_handler(done, lambda: tick())
     engine.run(loader)
-    return times
 
 
 class Classifier(lightning.LightningModule):
@@ -48,17 +46,16 @@ class Classifier(lightning.LightningModule):
 
 
 class Clock(lightning.Callback):
-    def __init__(self) -> None:
-        self.times: list[float] = []
+    def __init__(self, tick: Tick) -> None:
+        self.tick = tick
 
     def on_train_batch_end(self, *_):
-        self.times.append(time.perf_counter())
+        self.tick()
 
 
-def lightning_loop(model: nn.Module, loader: DataLoader, hooks: int = HOOKS) -> list[float]:
-    clocks = [Clock() for _ in range(hooks)]
+def lightning_loop(model: nn.Module, loader: DataLoader, tick: Tick, hooks: int = HOOKS) -> None:
+    clocks = [Clock(tick), *(Clock(lambda: None) for _ in range(hooks - 1))]
     off = ("logger", "enable_progress_bar", "enable_checkpointing", "enable_model_summary")
     options = dict.fromkeys(off, False)
-    trainer = lightning.Trainer(accelerator="cpu", max_epochs=1, callbacks=clocks[:], **options)
+    trainer = lightning.Trainer(accelerator="cpu", max_epochs=1, callbacks=clocks, **options)
     trainer.fit(Classifier(model), loader)
-    return clocks[0].times

@@ -1,16 +1,19 @@
 """Comparing loops on a noisy machine.
 
-The loops take turns in short rounds, and each is scored by the lower quartile over its blocks of
-ten steps. A block holds one logged step, so logging counts in full.
+The loops take turns at blocks of ten steps. Any such block holds one logged step, so logging counts
+in full.
 """
 
 import contextlib
 import itertools
+import multiprocessing
+import operator
 import os
 import statistics
 import tempfile
 import time
 from collections.abc import Callable, Iterable, Iterator
+from multiprocessing.connection import Connection
 
 import torch
 from torch import nn
@@ -22,17 +25,74 @@ import hookreg
 BLOCK = 10
 SGD = {"lr": 0.01, "momentum": 0.9, "weight_decay": 1e-4}  # hookreg's defaults
 
-Loop = Callable[[], list[float]]  # gives the time at the end of each step
+WARM_UP = 3
+TURN = WARM_UP + BLOCK
+
+Tick = Callable[[], object]
+Loop = Callable[[Tick], object]  # calls the tick at the end of each step
 
 
-def compare(loops: dict[str, Loop], rounds: int, warm_up: int = BLOCK) -> dict[str, float]:
-    """Seconds a step."""
+def interleave(loops: dict[str, Loop]) -> dict[str, float]:
+    """Seconds a step. Each loop has its own process, and they share one core, a turn at a time.
+
+    The machine's speed drifts within seconds, and turns this short let all meet the same drift.
+    """
+    fork = multiprocessing.get_context("fork")
+    turns, blocks = {}, {name: [] for name in loops}
+    for name, loop in loops.items():
+        turns[name], theirs = fork.Pipe()
+        fork.Process(target=_take_turns, args=(loop, theirs)).start()
+        theirs.close()
+    while turns:
+        for name, pipe in list(turns.items()):
+            pipe.send(None)
+            if (seconds := pipe.recv()) is None:
+                del turns[name]
+            else:
+                blocks[name].append(seconds)
+    return _scores(blocks)
+
+
+def _take_turns(loop: Loop, pipe: Connection) -> None:
+    times: list[float] = []
+
+    def tick() -> None:
+        times.append(time.perf_counter())
+        if len(times) == TURN:
+            pipe.send((times[-1] - times[-1 - BLOCK]) / BLOCK)
+            pipe.recv()
+            times.clear()
+
+    if hasattr(os, "sched_setaffinity"):
+        os.sched_setaffinity(0, [max(os.sched_getaffinity(0))])
+    pipe.recv()
+    loop(tick)
+    pipe.send(None)
+
+
+def in_rounds(loops: dict[str, Loop], rounds: int) -> dict[str, float]:
+    """Seconds a step, for loops that cannot be forked: those of a process group, or on a GPU."""
     blocks: dict[str, list[float]] = {name: [] for name in loops}
     for _ in range(rounds):
         for name, loop in loops.items():
-            marks = loop()[warm_up - 1 :: BLOCK]
+            marks = step_times(loop)[BLOCK - 1 :: BLOCK]
             blocks[name] += [(end - start) / BLOCK for start, end in itertools.pairwise(marks)]
-    return {name: statistics.quantiles(times, n=4)[0] for name, times in blocks.items()}
+    return _scores(blocks)
+
+
+def step_times(loop: Loop) -> list[float]:
+    times: list[float] = []
+    loop(lambda: times.append(time.perf_counter()))
+    return times
+
+
+def _scores(blocks: dict[str, list[float]]) -> dict[str, float]:
+    """Each block is set against the first loop's of the same round, and the median counts."""
+    first = next(iter(blocks.values()))
+    return {
+        name: statistics.median(first) * statistics.median(map(operator.truediv, times, first))
+        for name, times in blocks.items()
+    }
 
 
 def small_mlp() -> nn.Module:
@@ -51,23 +111,21 @@ def ready_batches(steps: int, size: int, features: int, classes: int) -> DataLoa
     return DataLoader(batches, batch_size=None)
 
 
-def bare_loop(model: nn.Module, loader: Iterable, **settings: object) -> list[float]:
+def bare_loop(model: nn.Module, loader: Iterable, tick: Tick, **settings: object) -> None:
     optimizer = torch.optim.SGD(model.parameters(), **SGD, **settings)
-    times = []
     for inputs, targets in loader:
         optimizer.zero_grad()
         F.cross_entropy(model(inputs), targets).backward()
         optimizer.step()
-        times.append(time.perf_counter())
-    return times
+        tick()
 
 
 class Clock(hookreg.Hook):
-    def __init__(self) -> None:
-        self.times: list[float] = []
+    def __init__(self, tick: Tick) -> None:
+        self.tick = tick
 
     def on_step(self, task: hookreg.Task) -> None:
-        self.times.append(time.perf_counter())
+        self.tick()
 
 
 @contextlib.contextmanager
@@ -82,11 +140,10 @@ def scratch_run(*overrides: str) -> Iterator[list[str]]:
 
 
 def hookreg_loop(
-    model: nn.Module, data: object, *overrides: str, hooks: Iterable[hookreg.Hook] = ()
-) -> list[float]:
+    model: nn.Module, data: object, tick: Tick, *overrides: str, hooks: Iterable[hookreg.Hook] = ()
+) -> None:
     with scratch_run(*overrides) as run:
         cfg = hookreg.compose(run)
         task = hookreg.build_task(cfg, model=model, loss=F.cross_entropy, train_data=data)
-        hookreg.run(task, [clock := Clock(), *hooks])
+        hookreg.run(task, [Clock(tick), *hooks])
         task.dist.barrier()
-    return clock.times

@@ -1,7 +1,7 @@
 """A step on two ranks, with every default guard, over a plain DDP loop's. For torchrun."""
 
 import torch
-from timing import bare_loop, compare, deep_net, hookreg_loop, ready_batches
+from timing import bare_loop, deep_net, hookreg_loop, in_rounds, ready_batches
 from torch.nn.parallel import DistributedDataParallel
 
 
@@ -10,15 +10,15 @@ def main() -> None:
     torch.distributed.init_process_group("gloo")
     loader = ready_batches(40, 64, 128, 128)
 
-    def plain(**settings: object) -> list[float]:
-        return bare_loop(DistributedDataParallel(deep_net()), loader, **settings)
+    def plain(tick, **settings: object) -> None:
+        bare_loop(DistributedDataParallel(deep_net()), loader, tick, **settings)
 
     loops = {
         "plain DDP": plain,
-        "plain DDP, fused SGD": lambda: plain(fused=True),
-        "hookreg": lambda: hookreg_loop(deep_net(), loader),
+        "plain DDP, fused SGD": lambda tick: plain(tick, fused=True),
+        "hookreg": lambda tick: hookreg_loop(deep_net(), loader, tick),
     }
-    step = compare(loops, rounds=20)
+    step = in_rounds(loops, rounds=20)
     if torch.distributed.get_rank() == 0:
         for name, seconds in step.items():
             ratio = step["hookreg"] / seconds

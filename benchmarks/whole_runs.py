@@ -45,10 +45,10 @@ def epoch(root: Path) -> None:
         return nn.Sequential(nn.Flatten(), nn.Linear(784, 128), nn.ReLU(), nn.Linear(128, 10))
 
     def ours() -> None:
-        hookreg_loop(mlp(), data, "DATA.TRAIN.BATCHSIZE_PER_REPLICA=64")
+        hookreg_loop(mlp(), data, lambda: None, "DATA.TRAIN.BATCHSIZE_PER_REPLICA=64")
 
     def theirs() -> None:
-        lightning_loop(mlp(), DataLoader(data, 64, shuffle=True), hooks=1)
+        lightning_loop(mlp(), DataLoader(data, 64, shuffle=True), lambda: None, hooks=1)
 
     rounds = [(seconds(ours), seconds(theirs)) for _ in range(5)]
     own, other = map(statistics.median, zip(*rounds, strict=True))
