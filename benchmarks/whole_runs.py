@@ -61,7 +61,7 @@ def start_up(folder: Path) -> None:
     one_step = "-m", "hookreg", "train", "OPTIMIZER.max_iterations=1"
     rounds = [
         (command("-c", BARE_START), command(*one_step, f"CHECKPOINT.DIR={folder / str(number)}"))
-        for number in range(7)
+        for number in range(5)
     ]
     bare, own = map(min, zip(*rounds, strict=True))
     print(f"Start-up: torch and an optimizer {bare:.2f} s; a one-step run adds {own - bare:.2f} s")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import gc
 import os
 import sys
 from collections.abc import Callable, Iterator, Sequence
@@ -42,6 +43,9 @@ usage: hookreg COMMAND [ARGUMENTS]
 
 def main(argv: Sequence[str] | None = None) -> NoReturn:
     command, *arguments = (sys.argv[1:] if argv is None else argv) or ["--help"]
+    if argv is None:
+        # The process is ours. Searching all of torch for garbage takes a second, also at exit.
+        gc.freeze()
     # As under `python -m hookreg`, modules in the working folder can be imported.
     if str(Path.cwd()) not in sys.path:
         sys.path.append(str(Path.cwd()))
@@ -133,7 +137,9 @@ def report(arguments: Sequence[str]) -> None:
     try:
         from hookreg.report.page import write_report
     except ModuleNotFoundError as error:
-        raise ConfigError(f"{error}. A report needs: pip install jinja2 matplotlib") from error
+        raise ConfigError(
+            f"{error}. A report needs: pip install jinja2 matplotlib orjson"
+        ) from error
     print(as_plain_text(str(write_report(folder))))
 
 

@@ -7,4 +7,5 @@ if __name__ == "__main__":
     sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
     from hookreg.cli import main
 
-    main(["train", *sys.argv[1:]])
+    sys.argv.insert(1, "train")
+    main()

@@ -10,7 +10,7 @@ from typing import Any
 import matplotlib
 import numpy as np
 from matplotlib.figure import Figure
-from matplotlib.ticker import EngFormatter, MaxNLocator
+from matplotlib.ticker import EngFormatter, MaxNLocator, NullLocator
 
 from hookreg.report.records import Series
 
@@ -47,6 +47,8 @@ def draw(by_phase: Mapping[str, Series], incidents: Sequence[Mapping[str, Any]],
     values = np.concatenate([values for _, values in shown.values()])
     if np.nanmin(values) > 0 and np.nanmax(values) > 200 * np.nanmin(values):
         axes.set_yscale("log")
+        # Plain numbers, because typesetting powers takes a second.
+        axes.yaxis.set(major_formatter="{x:g}", minor_locator=NullLocator())
     for action, colour in _ACTION_COLOURS.items():
         places = np.unique([x["iteration"] for x in incidents if x.get("action") == action])
         places = places[np.unique(places * BINS // max(end, 1), return_index=True)[1]]

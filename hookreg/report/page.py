@@ -31,13 +31,6 @@ _FIRST = {
     "grad_norm": "Gradient norm",
     "loss_scale": "Loss scale",
 }
-_NOT_DRAWN = {
-    "samples",
-    "eta_seconds",
-    "step_seconds",
-    "rolling_eta_seconds",
-    "rolling_step_seconds",
-}
 
 
 @dataclass(frozen=True)
@@ -74,8 +67,8 @@ def write_report(folder: Path) -> Path:
 
 def _contents(folder: Path) -> dict[str, Any]:
     files = [JsonLines(folder / f"{name}.jsonl") for name in ("steps", "metrics", "incidents")]
-    steps, phases, incidents = series_of(files[0]), list(files[1]), list(files[2])
-    series = _in_order(steps, series_of(phases))
+    steps, phases, incidents = series_of(files[0].chunks()), list(files[1]), list(files[2])
+    series = _in_order(steps, series_of([phases]))
     logged = (iterations[-1] for _, by_phase in series for iterations, _ in by_phase.values())
     last = int(max(logged, default=0))
     outcome = outcome_of(folder, incidents, last)
@@ -111,8 +104,8 @@ def _in_order(
     if scales := [part for x in (steps, phases) for part in x.pop("loss_scale", {}).values()]:
         steps["loss_scale"] = {"train": joined(scales)}
     by_step = [(_FIRST[name], steps[name]) for name in _FIRST if name in steps]
-    by_phase = [(f"{name}, by phase", x) for name, x in phases.items() if name not in _NOT_DRAWN]
-    others = [(name, x) for name, x in steps.items() if name not in _FIRST.keys() | _NOT_DRAWN]
+    by_phase = [(f"{name}, by phase", x) for name, x in phases.items()]
+    others = [(name, x) for name, x in steps.items() if name not in _FIRST]
     return [
         (title, series)
         for title, series in [*by_step[:1], *by_phase[:12], *by_step[1:], *by_phase[12:], *others]

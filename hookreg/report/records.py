@@ -2,22 +2,27 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from itertools import chain, groupby
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import orjson
 from filelock import FileLock, Timeout
 from numpy.typing import NDArray
-from pydantic_core import from_json
 
 from hookreg.core.jsonl import read_json
 from hookreg.core.task import POSITION_FIELDS
 
 Series = tuple[NDArray[np.float64], NDArray[np.float64]]
+Record = dict[str, Any]
 
-_NOT_VALUES = {*POSITION_FIELDS, "test_only"}
+_CHUNK_BYTES = 1 << 17
+_NOT_DRAWN = {*POSITION_FIELDS, "test_only", "samples"} | {
+    f"{rolling}{name}_seconds" for rolling in ("", "rolling_") for name in ("eta", "step")
+}
 _HEADLINES = {
     "finished": "Finished",
     "stopped": "Stopped on request",
@@ -36,36 +41,56 @@ class JsonLines:
         self.path = path
         self.unreadable = 0
 
-    def __iter__(self) -> Iterator[dict[str, Any]]:
+    def __iter__(self) -> Iterator[Record]:
+        return chain.from_iterable(self.chunks())
+
+    def chunks(self) -> Iterator[list[Record]]:
+        """Parsed many at a time, which a million lines need."""
         if not self.path.is_file():
             return
         with self.path.open("rb") as file:
-            for line in file:
-                try:
-                    record = from_json(line)
-                except ValueError:
-                    record = None
-                if isinstance(record, dict) and isinstance(record.get("iteration"), int):
-                    yield record
-                else:
-                    self.unreadable += not line.isspace()
+            while lines := file.readlines(_CHUNK_BYTES):
+                parsed = _parsed(b"[%b]" % b",".join(lines)) or list(map(_parsed, lines))
+                records = [x for x in parsed if type(x) is dict and type(x.get("iteration")) is int]
+                if len(records) < len(lines):
+                    self.unreadable += sum(not line.isspace() for line in lines) - len(records)
+                yield records
 
 
-def series_of(lines: JsonLines | list[dict[str, Any]]) -> dict[str, dict[str, Series]]:
+def _parsed(text: bytes) -> Any:
+    try:
+        return orjson.loads(text)
+    except ValueError:
+        return None
+
+
+def series_of(chunks: Iterable[list[Record]]) -> dict[str, dict[str, Series]]:
     """Each number's iterations and values, by its name and then by phase. A null is a NaN."""
-    # Lines with the same fields are turned into columns together, which a million of them need.
-    tables: dict[tuple[Any, ...], list[Any]] = {}
-    for line in lines:
-        tables.setdefault((line.get("phase"), *line), []).extend(line.values())
     parts: dict[str, dict[str, list[Series]]] = {}
-    for (phase, *names), values in tables.items():
-        columns = {name: values[place :: len(names)] for place, name in enumerate(names)}
-        iterations = np.array(columns["iteration"], dtype=float)
-        for name in (name for name in names if name not in _NOT_VALUES):
-            if set(map(type, columns[name])) <= {int, float, bool, type(None)}:
-                column = np.array(columns[name], dtype=float)
-                parts.setdefault(name, {}).setdefault(str(phase), []).append((iterations, column))
+    for records in chunks:
+        # Lines with the same fields are turned into columns together.
+        tables: dict[tuple[str, ...], list[Any]] = {}
+        for names, alike in groupby(records, tuple):
+            tables.setdefault(names, []).extend(chain.from_iterable(map(dict.values, alike)))
+        for names, values in tables.items():
+            wanted = {*names} - _NOT_DRAWN | {"iteration", "phase"}
+            columns = {
+                n: values[place :: len(names)] for place, n in enumerate(names) if n in wanted
+            }
+            for name, phase, series in _numeric(columns):
+                parts.setdefault(name, {}).setdefault(phase, []).append(series)
     return {name: {phase: joined(x) for phase, x in own.items()} for name, own in parts.items()}
+
+
+def _numeric(columns: dict[str, list[Any]]) -> Iterator[tuple[str, str, Series]]:
+    iterations = np.array(columns["iteration"], dtype=float)
+    is_test = np.array([phase == "test" for phase in columns.get("phase", iterations)])
+    for name, column in columns.items():
+        if name not in _NOT_DRAWN and set(map(type, column)) <= {int, float, bool, type(None)}:
+            values = np.array(column, dtype=float)
+            for phase, rows in (("train", ~is_test), ("test", is_test)):
+                if rows.any():
+                    yield name, phase, (iterations[rows], values[rows])
 
 
 def joined(parts: list[Series]) -> Series:
