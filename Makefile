@@ -9,7 +9,7 @@ run: $(READY)
 	$(BIN)/hookreg train $(ARGS)
 
 test: $(READY)
-	$(BIN)/python -m pytest -n 2 $(ARGS)
+	$(BIN)/python -m pytest -n 2 -m 'not slow' $(ARGS)
 
 test-ecosystem: $(ECOSYSTEM)/.installed
 	$(ECOSYSTEM)/bin/python -m pytest -n 2 $(or $(ARGS),tests/ecosystem tests/test_*.py)

@@ -23,7 +23,7 @@ from hookreg.config.search_path import searching
 from hookreg.config.settings import in_sweep
 from hookreg.config.validation import ranks_asked_for, validate
 from hookreg.config.versions import VERSION_BASE
-from hookreg.core.errors import ConfigError, TrainingAborted, suggest
+from hookreg.core.errors import ConfigError, TrainingAborted, exit_status, suggest
 from hookreg.core.hook import names_by_event
 from hookreg.core.log import as_plain_text
 from hookreg.engine.ranks.group import world_size
@@ -49,7 +49,7 @@ def main(argv: Sequence[str] | None = None) -> NoReturn:
     # As under `python -m hookreg`, modules in the working folder can be imported.
     if str(Path.cwd()) not in sys.path:
         sys.path.append(str(Path.cwd()))
-    with _exit_status():
+    with _ending_cleanly():
         if command in ("-h", "--help"):
             print(USAGE, end="")
         elif command in COMMANDS:
@@ -60,21 +60,16 @@ def main(argv: Sequence[str] | None = None) -> NoReturn:
 
 
 @contextmanager
-def _exit_status() -> Iterator[None]:
+def _ending_cleanly() -> Iterator[None]:
     try:
         yield
-    except ConfigError as error:
-        print(as_plain_text(f"Error: {error}"), file=sys.stderr)
-        sys.exit(2)
-    except TrainingAborted:  # the run has said why
-        sys.exit(3)
-    except RankFailed as error:
-        print(as_plain_text(str(error)), file=sys.stderr)
-        sys.exit(1)
-    except RanksEnded as ended:  # and they have said why
+    except RanksEnded as ended:  # they have said why, as has a run that a guard stops
         sys.exit(ended.args[0])
-    except KeyboardInterrupt:
-        sys.exit(130)
+    except (ConfigError, RankFailed, TrainingAborted, KeyboardInterrupt) as error:
+        if isinstance(error, ConfigError | RankFailed):
+            prefix = "Error: " if isinstance(error, ConfigError) else ""
+            print(as_plain_text(f"{prefix}{error}"), file=sys.stderr)
+        sys.exit(exit_status(error))
 
 
 def train(cfg: DictConfig) -> float | None:
@@ -96,7 +91,7 @@ def _train(cfg: DictConfig) -> None:
 
 def train_as_rank(config_file: str) -> None:
     """What the launcher starts."""
-    with _exit_status():
+    with _ending_cleanly():
         run(build_task(DictConfig(OmegaConf.load(config_file))))
 
 
@@ -161,7 +156,7 @@ def under_hydra(job: Callable[[DictConfig], object], arguments: Sequence[str]) -
     @hydra.main(own.config_path, own.config_name, **VERSION_BASE)
     def application(cfg: DictConfig) -> object:
         # In a sweep, Hydra names the job that failed and runs the others first.
-        with nullcontext() if in_sweep() else _exit_status():
+        with nullcontext() if in_sweep() else _ending_cleanly():
             return job(cfg)
 
     with (

@@ -15,7 +15,7 @@ from support import make_data, make_net
 from torch import nn
 from torch.utils.data import DataLoader, IterableDataset, TensorDataset
 
-from hookreg.engine.ranks.watchdog import exit_status
+from hookreg.core.errors import exit_status
 
 
 def free_port():

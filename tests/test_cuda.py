@@ -1,12 +1,14 @@
 """What only a GPU can show. All of it is skipped without one."""
 
 import json
+import warnings
 from pathlib import Path
 
 import pytest
 import torch
+from faults import faulty_net, incident_of, marked_data
 from methods import METHODS, method_task
-from support import hook, lines, make_data, train
+from support import Augmented, hook, lines, make_data, train
 
 import hookreg
 
@@ -44,3 +46,34 @@ def test_the_memory_and_profiling_hooks_write_their_gpu_parts():
     assert "CUDA" in Path("run/profile/cuda_time_rank0.txt").read_text()
     layers = json.loads(Path("run/profile/memory_rank_0_iteration_0.json").read_text())
     assert layers[0]["allocated_after_bytes"] > 0
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+def test_an_update_waits_for_the_gpu_once(precision):
+    def watch(task):
+        if task.iteration in (2, 42):
+            torch.cuda.set_sync_debug_mode("warn" if task.iteration == 2 else "default")
+
+    overrides = f"AMP={precision}", "MODEL.GRAD_CLIP.USE_GRAD_CLIP=true", "OPTIMIZER.num_epochs=1"
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        train(GPU, *overrides, train_data=make_data(200), hooks=[hook(on_step=watch)])
+    assert sum("called a synchronizing" in str(x.message) for x in caught) <= 40
+
+
+def test_batches_come_from_pinned_memory():
+    pinned = []
+
+    class Looking(hookreg.Task):
+        def batch_weight(self, batch):
+            pinned.append(batch[0].is_pinned())
+            return super().batch_weight(batch)
+
+    train(GPU, task_class=Looking, test_data=Augmented())
+    assert pinned and all(pinned)
+
+
+@pytest.mark.parametrize("fault", ["overflow", "backward"])
+def test_a_fault_is_named_on_a_gpu(fault):
+    incident = incident_of(GPU, model=faulty_net(fault), train_data=marked_data(9))
+    assert (incident.module, incident.samples) == ("2.1", [9])

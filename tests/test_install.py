@@ -16,7 +16,7 @@ def call(*arguments, **options):
     return done.stdout
 
 
-@pytest.mark.parametrize("way", ["wheel", "git", "editable"])
+@pytest.mark.parametrize("way", ["wheel", pytest.param("git", marks=pytest.mark.slow), "editable"])
 def test_an_installed_hookreg_trains(tmp_path, way):
     source = tmp_path / "source"
     for name in ("hookreg", "conf"):

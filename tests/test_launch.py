@@ -109,6 +109,7 @@ def test_ctrl_c_saves_leaves_no_process_and_resumes_exactly():
     assert_ends_as_if_undisturbed()
 
 
+@pytest.mark.slow
 def test_torchrun_restarts_a_killed_worker_and_ends_with_the_same_weights():
     Path("order").write_text("die")
     options = "--rdzv-endpoint=127.0.0.1:0", "--nproc-per-node=2", "--max-restarts=1"
@@ -117,6 +118,7 @@ def test_torchrun_restarts_a_killed_worker_and_ends_with_the_same_weights():
     assert_ends_as_if_undisturbed()
 
 
+@pytest.mark.slow
 def test_two_nodes_train_lose_an_agent_and_resume():
     def start_nodes():
         nodes = "DISTRIBUTED.NUM_NODES=2", f"DISTRIBUTED.RENDEZVOUS=127.0.0.1:{free_port()}"
@@ -136,6 +138,7 @@ def test_two_nodes_train_lose_an_agent_and_resume():
     assert_ends_as_if_undisturbed()
 
 
+@pytest.mark.slow
 def test_a_script_under_torchrun_has_one_folder_though_its_ranks_start_apart():
     write(
         "script.py",

@@ -9,11 +9,11 @@ from typing import Any
 
 from hookreg.config.components import Component, convert_arguments
 from hookreg.config.imports import locate
-from hookreg.config.schema import leaves
 from hookreg.config.signatures import Option, Options, options_of
 from hookreg.config.values import check_options, convert, unknown_key
 from hookreg.core.errors import ConfigError, nearest, similarity, suggest
 from hookreg.core.hook import MANY_RANKS, Hook, check_hook, switches_of
+from hookreg.core.keys import leaves
 from hookreg.core.ordering import as_names, order_hooks
 from hookreg.core.registry import REGISTERED
 

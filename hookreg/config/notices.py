@@ -10,12 +10,13 @@ from typing import Any
 import torch
 from omegaconf import OmegaConf
 
-from hookreg.config.schema import default_tree, leaves
+from hookreg.config.schema import default_tree
 from hookreg.config.search_path import CONF
 from hookreg.config.self_supervised import is_self_supervised, label_meters
 from hookreg.config.settings import in_sweep
 from hookreg.config.validation import Config
 from hookreg.core.hook import switches_of
+from hookreg.core.keys import leaves
 from hookreg.core.registry import REGISTERED
 from hookreg.engine.ranks.group import world_size
 

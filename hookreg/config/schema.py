@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -13,6 +13,7 @@ from hookreg.components.self_supervised.encoder import HeadShape
 from hookreg.components.self_supervised.views import RandomViews
 from hookreg.config.signatures import options_of
 from hookreg.core.hook import switches_of
+from hookreg.core.keys import nest
 from hookreg.core.registry import REGISTERED
 
 
@@ -98,26 +99,3 @@ def schema() -> dict[str, Key]:
 
 def default_tree() -> dict[str, Any]:
     return nest({name: key.default for name, key in schema().items()})
-
-
-def sections(keys: Iterable[str]) -> set[str]:
-    return {key[:end] for key in keys for end, character in enumerate(key) if character == "."}
-
-
-def nest(values: Mapping[str, Any]) -> dict[str, Any]:
-    tree: dict[str, Any] = {}
-    for key, value in values.items():
-        *parents, last = key.split(".")
-        node = tree
-        for parent in parents:
-            node = node.setdefault(parent, {})
-        node[last] = value
-    return tree
-
-
-def leaves(node: Any, path: str = "") -> Iterator[tuple[str, Any]]:
-    if isinstance(node, Mapping) and node:
-        for key, value in node.items():
-            yield from leaves(value, f"{path}.{key}" if path else str(key))
-    else:
-        yield path, node

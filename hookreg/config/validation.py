@@ -21,10 +21,11 @@ from hookreg.components.schedules import SCHEDULES
 from hookreg.config.components import Component, check_component
 from hookreg.config.hook_entries import HookEntry, check_entries
 from hookreg.config.imports import import_entry, load_entry_points
-from hookreg.config.schema import OPEN_SECTIONS, Key, leaves, nest, schema, sections
+from hookreg.config.schema import OPEN_SECTIONS, Key, schema
 from hookreg.config.signatures import options_of
 from hookreg.config.values import convert, unknown_key
 from hookreg.core.errors import ConfigError
+from hookreg.core.keys import leaves, nest, sections
 from hookreg.core.task import POSITION_FIELDS
 from hookreg.engine.ranks.group import world_size
 

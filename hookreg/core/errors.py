@@ -22,6 +22,13 @@ class TrainingAborted(Exception):
         self.incident = incident
 
 
+def exit_status(error: BaseException) -> int:
+    if isinstance(error, SystemExit) and isinstance(error.code, int):
+        return error.code
+    statuses = {ConfigError: 2, TrainingAborted: 3, KeyboardInterrupt: 130}
+    return next((status for kind, status in statuses.items() if isinstance(error, kind)), 1)
+
+
 def similarity(first: str, second: str) -> float:
     """From 0 to 1, ignoring case."""
     # Matching is quadratic, and no name that was meant is this long.

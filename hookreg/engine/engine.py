@@ -8,7 +8,6 @@ from typing import Literal
 
 from hookreg.core.errors import ConfigError
 from hookreg.core.hook import Hook
-from hookreg.core.incident import Incident
 from hookreg.core.log import log
 from hookreg.core.protocols import Samples
 from hookreg.core.sections import Sections
@@ -26,13 +25,14 @@ from hookreg.engine.ranks.job import Job
 from hookreg.engine.ranks.replicas import Replicas
 from hookreg.engine.ranks.sharing import LoaderLost
 from hookreg.engine.rewind import rewound
+from hookreg.engine.services import StepServices
 from hookreg.engine.signals import SignalWatch
 from hookreg.engine.steps import Steps
 from hookreg.engine.tally import Tally
 from hookreg.engine.update import GuardedUpdate
 
 
-class Engine:
+class Engine(StepServices):
     def __init__(
         self,
         task: Task,
@@ -67,9 +67,6 @@ class Engine:
 
     # The services that hooks see.
 
-    def report(self, incident: Incident) -> None:
-        self.incidents.report(incident)
-
     def write_checkpoint(self, *, best: bool = False) -> None:
         if self.safe_to_save:
             # A hook that comes after the one that asks is promised the file.
@@ -80,17 +77,8 @@ class Engine:
     def save_when_finished(self) -> None:
         self.checkpoints.save_when_finished = True
 
-    def step_is_open(self) -> bool:
-        return self.incidents.step_is_open
-
-    def step_is_vetoed(self) -> bool:
-        return self.incidents.vetoed()
-
     def samples(self, split: Literal["train", "test"], *, needed_by: str) -> Samples:
         return IndexedSamples(self.task, split, needed_by)
-
-    def skip_step(self) -> None:
-        self.incidents.skip_step()
 
     def step_rewound(self) -> AbstractContextManager[None]:
         # A test step takes no snapshot, and in eval mode needs none.
@@ -100,10 +88,6 @@ class Engine:
         return rewound(self.task, buffers)
 
     # The run.
-
-    def fire(self, event: str) -> None:
-        self.hooks.fire(event)
-        self.incidents.raise_if_stopped()
 
     def restore(self) -> None:
         task = self.task

@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from hookreg.core.errors import ConfigError
+from hookreg.core.keys import leaves
 
 
 def config_changes(
     old: Mapping[str, Any], new: Mapping[str, Any], defaults: Mapping[str, Any]
 ) -> list[str]:
-    now = dict(_leaves(new))
+    now = _as_text(new)
     # A key that a later hookreg has added is no change while it has its default.
-    was = {key: x for key, x in _leaves(defaults) if now.get(key) == x} | dict(_leaves(old))
+    was = {key: x for key, x in _as_text(defaults).items() if now.get(key) == x} | _as_text(old)
     return [
         f"{key}: {was.get(key, 'unset')} -> {now.get(key, 'unset')}"
         for key in sorted(was.keys() | now.keys())
@@ -29,9 +30,5 @@ def refuse_spent_keys(old: Mapping[str, Any], new: Mapping[str, Any]) -> None:
         raise ConfigError("CHECKPOINT.INIT_FROM is read only when a run begins")
 
 
-def _leaves(node: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, str]]:
-    for key, value in node.items():
-        if isinstance(value, Mapping):
-            yield from _leaves(value, f"{prefix}{key}.")
-        else:
-            yield f"{prefix}{key}", str(value)
+def _as_text(config: Mapping[str, Any]) -> dict[str, str]:
+    return {key: str(value) for key, value in leaves(config) if value != {}}

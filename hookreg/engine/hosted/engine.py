@@ -12,7 +12,6 @@ from torch import Tensor
 from hookreg.core.batch import LastBatch
 from hookreg.core.errors import ConfigError, TrainingAborted
 from hookreg.core.hook import Hook, handles
-from hookreg.core.incident import Incident
 from hookreg.core.log import log
 from hookreg.core.sections import OTHER
 from hookreg.core.task import Task
@@ -25,6 +24,7 @@ from hookreg.engine.incidents import IncidentDesk
 from hookreg.engine.ranks import job as jobs
 from hookreg.engine.ranks.agreement import Agreement
 from hookreg.engine.rewind import rewound
+from hookreg.engine.services import StepServices
 from hookreg.engine.signals import SignalWatch
 from hookreg.engine.tally import Tally
 
@@ -45,7 +45,7 @@ def check_needs(hooks: Sequence[Hook], host: str, lacking: Mapping[str, str]) ->
                 )
 
 
-class HostedEngine:
+class HostedEngine(StepServices):
     def __init__(
         self,
         task: Task,
@@ -85,23 +85,11 @@ class HostedEngine:
 
     # The services that hooks see.
 
-    def report(self, incident: Incident) -> None:
-        self.incidents.report(incident)
-
     def write_checkpoint(self, *, best: bool = False) -> None:
         self.task.save_checkpoint()
 
     def save_when_finished(self) -> None:
         self._saves_at_end = True
-
-    def step_is_open(self) -> bool:
-        return self.incidents.step_is_open
-
-    def step_is_vetoed(self) -> bool:
-        return self.incidents.vetoed()
-
-    def skip_step(self) -> None:
-        self.incidents.skip_step()
 
     def step_rewound(self) -> AbstractContextManager[None]:
         return rewound(self.task, self.update.buffers)
@@ -127,10 +115,6 @@ class HostedEngine:
         except BaseException as error:
             self.fail(error)
             raise
-
-    def fire(self, event: str) -> None:
-        self.hooks.fire(event)
-        self.incidents.raise_if_stopped()
 
     def begin_phase(self) -> None:
         """One that was open when the state was saved goes on."""

@@ -20,7 +20,7 @@ from typing import Any, NoReturn, Self
 
 import torch.distributed as dist
 
-from hookreg.core.errors import ConfigError, TrainingAborted
+from hookreg.core.errors import ConfigError, TrainingAborted, exit_status
 from hookreg.core.incident import Incident
 from hookreg.core.log import as_plain_text, log
 from hookreg.core.task import Task
@@ -161,13 +161,6 @@ class Watchdog:
             with contextlib.suppress(OSError):
                 print(as_plain_text(str(incident)), file=sys.stderr, flush=True)
         self._read_failure()
-
-
-def exit_status(error: BaseException) -> int:
-    if isinstance(error, SystemExit) and isinstance(error.code, int):
-        return error.code
-    statuses = {ConfigError: 2, TrainingAborted: 3, KeyboardInterrupt: 130}
-    return next((status for kind, status in statuses.items() if isinstance(error, kind)), 1)
 
 
 def _exit_now(status: int) -> NoReturn:

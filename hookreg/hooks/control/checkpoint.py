@@ -13,7 +13,7 @@ from hookreg.core.task import Task
 
 @register_hook("checkpoint")
 class Checkpoint(Hook):
-    """It writes during its own turn, so a hook that comes after it finds the file."""
+    """A hook that comes after it finds the file. With none, a large one may be written later."""
 
     stage = Stage.SAVE
     optional_events = ("on_phase_end",)
