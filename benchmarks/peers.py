@@ -1,4 +1,4 @@
-"""Ignite and Lightning at their fastest: no guards, logger, bar or checkpoints; ten empty hooks."""
+"""Ignite and Lightning with the bare loop's SGD, ten empty hooks, and nothing else."""
 
 import logging
 import warnings

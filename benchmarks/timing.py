@@ -41,7 +41,7 @@ def interleave(loops: dict[str, Loop]) -> dict[str, float]:
     turns, blocks = {}, {name: [] for name in loops}
     for name, loop in loops.items():
         turns[name], theirs = fork.Pipe()
-        fork.Process(target=_take_turns, args=(loop, theirs)).start()
+        fork.Process(target=_take_turns, args=(loop, theirs), daemon=True).start()
         theirs.close()
     while turns:
         for name, pipe in list(turns.items()):

@@ -170,6 +170,22 @@ def test_a_large_checkpoint_is_there_for_a_later_hook_and_after_a_crash():
     assert load(checkpoints("crashed")[-1])["iteration"] == 3
 
 
+@pytest.mark.filterwarnings("ignore:Sparse")
+def test_a_large_best_checkpoint_with_a_sparse_buffer_is_there_at_the_next_phase():
+    model, seen = large_net(), []
+    model.register_buffer("edges", torch.eye(4).to_sparse_csr())
+    look = hook(on_phase_start=lambda task: seen.append(Path("run/best.pt").exists()))
+    train("OPTIMIZER.lr=1e-6", "CHECKPOINT.BEST_METRIC=loss", model=model, hooks=[look])
+    assert seen == [False, True]
+
+
+def test_what_a_hook_adds_to_a_batchs_losses_is_logged():
+    def add(task):
+        task.last_batch.loss_parts["loss.mine"] = torch.tensor(2.0)
+
+    assert train(hooks=[hook(on_loss_and_meter=add)]).metrics["loss.mine"] == 2
+
+
 def test_a_write_that_fails_in_the_background_ends_the_run():
     task, limits = make_task(*LARGE, model=large_net()), resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (1_000_000, limits[1]))

@@ -38,7 +38,10 @@ def forward(engine: Engine, batch: LastBatch) -> Tensor:
         task.sections.enter("meters")
         task.update_meters(task.meters, batch.model_output, batch.target)
     task.sections.enter(OTHER)
+    noted, parts = batch.loss, len(batch.loss_parts)
     engine.fire("on_loss_and_meter")
+    if batch.loss is not None and (batch.loss is not noted or len(batch.loss_parts) != parts):
+        task.note_loss(batch, batch.loss)  # a hook has changed what is to be logged
     return loss
 
 

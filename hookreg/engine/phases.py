@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from hookreg.core import rng
+from hookreg.core.hook import handles
 
 if TYPE_CHECKING:
     from hookreg.engine.engine import Engine
@@ -54,8 +55,16 @@ class Phases:
         if not self.task.train:
             self.held_random = rng.full_state(self.task.device)
             engine.modes.enter_test()
-        engine.fire("on_phase_start")
+        self._fire("on_phase_start")
         engine.update.survey()
+
+    def _fire(self, event: str) -> None:
+        """Between phases is where users' hooks upload or evaluate the newest checkpoint."""
+        engine = self.engine
+        modules = (type(hook).__module__ for hook in engine.hooks.plan if handles(hook, event))
+        if not all(module.startswith("hookreg.hooks.") for module in modules):
+            engine.checkpoints.wait_for_files()
+        engine.fire(event)
 
     def end(self) -> None:
         engine, task = self.engine, self.task
@@ -75,7 +84,7 @@ class Phases:
         task.metrics.update(task.logged)
         task.logged = task.metrics
         engine.safe_to_save = True
-        engine.fire("on_phase_end")
+        self._fire("on_phase_end")
         task.logged = {}
         if self.held_random is not None:
             engine.modes.leave_test()

@@ -66,8 +66,8 @@ def _is_agreed(engine: Engine, error: BaseException) -> bool:
 def _wind_up(engine: Engine, error: BaseException, *, is_agreed: bool) -> None:
     try:
         engine.checkpoints.writer.wait()
-    except Exception:
-        log.exception("The last checkpoint could not be written.")
+    except (Exception, KeyboardInterrupt) as failure:
+        log.error("The last checkpoint is not written: %r", failure)
     engine.hooks.fire_exception(error)
     if is_agreed and isinstance(error, TrainingAborted):
         try:

@@ -7,6 +7,8 @@ from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
+import torch
+
 from hookreg.core.batch import named_tensors
 
 # Below this, a file is written about as soon as a thread could be started and waited for.
@@ -27,7 +29,8 @@ class BackgroundWriter:
             write(state)
             return
         # Its tensors are the live ones. A deep copy keeps those that are tied as one.
-        state = copy.deepcopy(state)
+        sparse = {id(x): x.clone() for _, x in named_tensors(state) if x.layout != torch.strided}
+        state = copy.deepcopy(state, sparse)  # it cannot copy those by itself
         worker = ThreadPoolExecutor(1, "hookreg-checkpoint")
         self._writing = worker.submit(write, state)
         worker.shutdown(wait=False)

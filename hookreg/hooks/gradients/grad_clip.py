@@ -36,8 +36,8 @@ class GradClip(Hook):
             task.log(grad_norm=math.hypot(*task.grad_norms.values()))  # before it is lost
         # A factor from an infinite norm would turn every gradient into zero or NaN.
         if (total := self._total_norm(task, gradients)).isfinite() and total + 1e-6 > self.max_norm:
-            # As a number, because a tensor would be copied to the device, and wait for it.
-            torch._foreach_mul_(gradients, (self.max_norm / (total + 1e-6)).clamp(max=1).item())
+            # The factor stays on the host. torch's own clipping would wait to copy it over.
+            torch._foreach_mul_(gradients, (self.max_norm / (total + 1e-6)).clamp(max=1))
 
     def _total_norm(self, task: Task, gradients: list[torch.Tensor]) -> torch.Tensor:
         if self.norm_type != 2:
