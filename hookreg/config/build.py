@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping, Sized
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -16,7 +16,8 @@ from hookreg.components.schedules import Constant
 from hookreg.components.self_supervised.encoder import Encoder
 from hookreg.components.self_supervised.method import ViewLoss
 from hookreg.config import self_supervised
-from hookreg.config.components import Component, check_target
+from hookreg.config.components import Component, check_target, required
+from hookreg.config.data import build_data
 from hookreg.config.imports import locate
 from hookreg.config.notices import can_sync_bn, has_decay, inactive_keys
 from hookreg.config.settings import choose_device, read_settings
@@ -28,7 +29,7 @@ from hookreg.core.modules import unwrap
 from hookreg.core.ordering import order_hooks
 from hookreg.core.protocols import Meter
 from hookreg.core.task import Task
-from hookreg.engine.data import is_dataset, is_indexable
+from hookreg.engine.data import is_dataset
 from hookreg.engine.ranks.group import join
 
 
@@ -68,7 +69,7 @@ def build_task(
             "This loss puts a head on your model, which your optimizer would lack. Choose one "
             "with the group OPTIMIZER."
         )
-    untrained = model is None and _required(config.net, "MODEL.NET").built_in
+    untrained = model is None and required(config.net, "MODEL.NET").built_in
     settings = read_settings(config.values, untrained=untrained)
     device = choose_device(config.values["MACHINE.DEVICE"], model)
     task_class = _task_class(task_class, config.values["TASK"])
@@ -77,11 +78,11 @@ def build_task(
 
     with rng.preserved():
         rng.seed_host(rng.derive_seed(settings.seed, "data"))
-        train_data, test_data, notices = _data(config, train_data, test_data)
+        train_data, test_data, notices = build_data(config, train_data, test_data)
         from_data = {} if model is not None else _sizes(config, train_data, has_views)
     if model is None:
         rng.seed_all(settings.seed)
-        model = _required(config.net, "MODEL.NET").build(**from_data)
+        model = required(config.net, "MODEL.NET").build(**from_data)
         if dist.rank:  # or all would drop out the same units
             rng.seed_all(rng.derive_seed(settings.seed, dist.rank))
     if not isinstance(model, nn.Module):
@@ -144,12 +145,6 @@ def check_given(model: object, loss: object, optimizer: object, scheduler: objec
         raise ConfigError("A scheduler was given, so it needs that one's optimizer.")
 
 
-def _required(component: Component | None, key: str) -> Component:
-    if component is None:
-        raise ConfigError(f"{key} is empty. Add +{key}._target_=..., or pass it to build_task.")
-    return component
-
-
 def _task_class(given: type[Task] | None, path: str | None) -> type[Task]:
     task_class = given or (Task if path is None else locate("TASK", path))
     if not (isinstance(task_class, type) and issubclass(task_class, Task)):
@@ -157,42 +152,8 @@ def _task_class(given: type[Task] | None, path: str | None) -> type[Task]:
     return task_class
 
 
-def _data(config: Config, train: Any, test: Any) -> tuple[Any, Any, list[str]]:
-    notices = []
-    wants_test = config.values["TEST_MODEL"]
-    if train is None:
-        train = _dataset(config, _required(config.train_data, "DATA.TRAIN.DATASET"), "train")
-        if test is None and wants_test and config.test_data is not None:
-            test = _dataset(config, config.test_data, "test")
-            if test is None:
-                notices.append("DATA.ROOT has no test or val folder, so there are no test phases.")
-    test = test if wants_test else None
-    if test is None and config.values["TEST_ONLY"]:
-        raise ConfigError("TEST_ONLY needs test data, and TEST_MODEL=true.")
-    for name, data in (("training", train), ("test", test)):
-        if data is not None and not (is_dataset(data) or isinstance(data, Iterable)):
-            raise ConfigError(f"The {name} data must be a Dataset or a loader, not {data!r:.80}.")
-        if isinstance(data, tuple) and all(isinstance(part, torch.Tensor) for part in data):
-            raise ConfigError(
-                f"The {name} data is a tuple of tensors. Pass TensorDataset(*tensors)."
-            )
-        if is_indexable(data) and not (isinstance(data, Sized) and len(data)):
-            raise ConfigError(f"The {name} data is empty, or has no __len__.")
-    return train, test, notices
-
-
-def _dataset(config: Config, dataset: Component, split: str) -> Any:
-    if not dataset.built_in:
-        return dataset.build()
-    if not dataset.wants("root"):
-        return dataset.build(split)
-    if config.values["DATA.ROOT"] is None:
-        raise ConfigError("DATA.ROOT is required for this data. Add DATA.ROOT=FOLDER.")
-    return dataset.build(split, root=config.values["DATA.ROOT"])
-
-
 def _sizes(config: Config, data: Any, has_views: bool) -> dict[str, Any]:
-    net = _required(config.net, "MODEL.NET")
+    net = required(config.net, "MODEL.NET")
     measures = {"input_shape": sizes.input_shape, "num_classes": sizes.num_classes}
     if has_views:  # the classifier is dropped, and the labels may mean nothing
         measures["num_classes"] = lambda data: 1
@@ -202,7 +163,7 @@ def _sizes(config: Config, data: Any, has_views: bool) -> dict[str, Any]:
 def _loss(config: Config, task_class: type[Task]) -> Any:
     if config.loss is None and task_class.compute_loss is not Task.compute_loss:
         return None
-    return _required(config.loss, "LOSS").build()
+    return required(config.loss, "LOSS").build()
 
 
 def _checked_meters(meters: Mapping[str, Meter]) -> list[Meter]:
@@ -216,7 +177,7 @@ def _checked_meters(meters: Mapping[str, Meter]) -> list[Meter]:
 
 
 def _optimizer(config: Config, modules: list[nn.Module]) -> Optimizer:
-    component = _required(config.optimizer, "OPTIMIZER")
+    component = required(config.optimizer, "OPTIMIZER")
     groups = optimizers.parameter_groups(
         modules,
         regularize_bn=config.values["OPTIMIZER.regularize_bn"] or not has_decay(config),

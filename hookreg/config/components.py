@@ -186,3 +186,9 @@ def _targets(value: Any, path: str) -> Iterator[tuple[Any, tuple[str, Mapping[st
 def _takes(factory: Callable[..., Any], name: str) -> bool:
     options = options_of(factory)
     return options.takes_any or name in options.named
+
+
+def required(component: Component | None, key: str) -> Component:
+    if component is None:
+        raise ConfigError(f"{key} is empty. Add +{key}._target_=..., or pass it to build_task.")
+    return component
