@@ -6,7 +6,8 @@ from collections.abc import Callable
 
 import torch
 from torch.optim import SGD, Optimizer
-from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
+
+from hookreg.core import torch_internals
 
 
 def start_momentum_at_zero(optimizer: Optimizer, *_: object) -> None:
@@ -29,14 +30,8 @@ def stepper(optimizer: Optimizer) -> Callable[[], object]:
 
 def _is_watched(optimizer: Optimizer) -> bool:
     """Whether anyone expects to hear of the step: a hook, or a scheduler, which wraps it."""
-    before = optimizer._optimizer_step_pre_hooks.values()
-    return bool(
-        "step" in vars(optimizer)
-        or optimizer._optimizer_step_post_hooks
-        or _global_optimizer_pre_hooks
-        or _global_optimizer_post_hooks
-        or len(before) > (start_momentum_at_zero in before)
-    )
+    hooks = torch_internals.step_hooks(optimizer)
+    return "step" in vars(optimizer) or len(hooks) > (start_momentum_at_zero in hooks)
 
 
 def _step_directly(optimizer: Optimizer) -> bool:
@@ -57,7 +52,7 @@ def _step_directly(optimizer: Optimizer) -> bool:
         work.append((group, gradients, momenta))
     with torch.set_grad_enabled(False):
         for group, gradients, momenta in work:
-            torch._fused_sgd_(
+            torch_internals.fused_sgd_(
                 group["params"],
                 gradients,
                 momenta,

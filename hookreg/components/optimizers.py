@@ -12,12 +12,13 @@ from torch.optim import Optimizer
 
 from hookreg.components.direct_sgd import start_momentum_at_zero
 from hookreg.components.scaled_adam import ScaledAdam
+from hookreg.core import torch_internals
 
 Rate = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 Decay = Annotated[float, Field(ge=0, lt=1)]
 ParameterGroups = list[dict[str, Any]]
 
-_NORM_LAYERS = (nn.modules.batchnorm._NormBase, nn.GroupNorm, nn.LayerNorm, nn.RMSNorm)
+_NORM_LAYERS = (torch_internals.NormBase, nn.GroupNorm, nn.LayerNorm, nn.RMSNorm)
 
 
 def sgd(

@@ -9,6 +9,8 @@ from typing import TypeVar
 import torch
 from torch import Tensor, nn
 
+from hookreg.core import torch_internals
+
 Model = TypeVar("Model", bound=nn.Module)
 
 
@@ -33,4 +35,4 @@ def trail(averages: Iterable[Tensor], sources: Iterable[Tensor], momentum: float
         else:
             average.copy_(source)
     if averaged:
-        torch._foreach_lerp_(averaged, targets, 1 - momentum)
+        torch_internals.foreach_lerp_(averaged, targets, 1 - momentum)

@@ -10,9 +10,9 @@ from typing import Any, Literal
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map
 
 from hookreg.core.errors import ConfigError
+from hookreg.core.torch_internals import tree_map
 
 
 @dataclass(slots=True)

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from hookreg.core import torch_internals
 from hookreg.core.batch import named_tensors
 from hookreg.core.modules import MODULE_INTERNALS, plain_name
 
@@ -16,11 +17,11 @@ from hookreg.core.modules import MODULE_INTERNALS, plain_name
 def buffer_slots(*roots: object) -> list[tuple[str, dict[str, Tensor | None], str]]:
     """Name, owner and key, because a forward pass may bind a new tensor instead of writing."""
     return [
-        (plain_name(f"{prefix}.{key}".lstrip(".")), module._buffers, key)
+        (plain_name(f"{prefix}.{key}".lstrip(".")), torch_internals.buffer_dict(module), key)
         for root in roots
         if isinstance(root, nn.Module)
         for prefix, module in root.named_modules()
-        for key in list(module._buffers.keys())
+        for key in list(torch_internals.buffer_dict(module).keys())
     ]
 
 
@@ -54,7 +55,7 @@ class BufferSnapshot:
             # Into the last step's copies, by type: a GPU does each group in one kernel.
             with torch.no_grad():
                 for group in self._groups:
-                    torch._foreach_copy_(
+                    torch_internals.foreach_copy_(
                         [self._copies[n] for n in group], [tensors[n] for n in group]
                     )
         else:

@@ -9,6 +9,8 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
+from hookreg.core import torch_internals
+
 
 class Health(enum.Enum):
     FINITE = enum.auto()
@@ -42,7 +44,7 @@ def real_values(tensor: Tensor) -> Tensor | None:
         tensor.is_floating_point() or tensor.is_complex()
     ):
         return None
-    if tensor.is_meta or tensor._is_zerotensor():
+    if tensor.is_meta or torch_internals.is_zero_tensor(tensor):
         return None
     values = tensor.detach()
     if values.is_sparse:

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Sequence
 import torch
 from torch import Tensor, nn
 
+from hookreg.core import torch_internals
 from hookreg.core.readings import Readings
 
 
@@ -39,4 +40,4 @@ def dense_values(tensor: Tensor) -> Tensor:
 def norms(tensors: Sequence[Tensor]) -> Sequence[Tensor]:
     if not tensors:
         return []
-    return torch._foreach_norm([dense_values(x) if x.is_sparse else x for x in tensors])
+    return torch_internals.foreach_norm([dense_values(x) if x.is_sparse else x for x in tensors])

@@ -5,20 +5,27 @@ from __future__ import annotations
 from torch import Tensor, nn
 from torch.nn.parallel import DataParallel, DistributedDataParallel
 
+from hookreg.core.torch_internals import COMPILED_CHILD
+
 MODULE_INTERNALS = frozenset(vars(nn.Module()))
 
 
-def unwrap(model: nn.Module) -> nn.Module:
-    """The user's own module, from inside torch.compile and data-parallel wrappers."""
+def wrappers(model: nn.Module) -> list[nn.Module]:
+    """`model`, and each module that torch.compile or a data-parallel wrapper has inside it."""
     if isinstance(model, DataParallel | DistributedDataParallel):
-        return unwrap(model.module)
-    compiled = dict(model.named_children()).get("_orig_mod")
-    return model if compiled is None else unwrap(compiled)
+        return [model, *wrappers(model.module)]
+    compiled = dict(model.named_children()).get(COMPILED_CHILD)
+    return [model] if compiled is None else [model, *wrappers(compiled)]
+
+
+def unwrap(model: nn.Module) -> nn.Module:
+    """The user's own module."""
+    return wrappers(model)[-1]
 
 
 def plain_name(name: str) -> str:
     """A state dict's key as it is without torch.compile, which may wrap any submodule."""
-    return ".".join(part for part in name.split(".") if part != "_orig_mod")
+    return ".".join(part for part in name.split(".") if part != COMPILED_CHILD)
 
 
 def named_modules(model: nn.Module) -> dict[str, nn.Module]:

@@ -8,6 +8,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from hookreg.core import torch_internals
 from hookreg.core.errors import some
 from hookreg.core.modules import plain_name
 
@@ -15,8 +16,8 @@ from hookreg.core.modules import plain_name
 def plain_state_dict(model: nn.Module) -> dict[str, Any]:
     state = model.state_dict()
     plain = OrderedDict((plain_name(key), value) for key, value in state.items())
-    metadata = getattr(state, "_metadata", {})
-    plain._metadata = {plain_name(key): value for key, value in metadata.items()}  # type: ignore[attr-defined]
+    metadata = torch_internals.state_dict_metadata(state).items()
+    torch_internals.set_state_dict_metadata(plain, {plain_name(key): x for key, x in metadata})
     return plain
 
 
@@ -25,7 +26,7 @@ def load_weights(model: nn.Module, weights: Mapping[str, Any]) -> None:
     own = model.state_dict()
     state = OrderedDict((key, weights[name]) for key in own if (name := plain_name(key)) in weights)
     # Modules such as spectral norm read their version here, and the keys are this model's.
-    state._metadata = getattr(own, "_metadata", None)  # type: ignore[attr-defined]
+    torch_internals.set_state_dict_metadata(state, torch_internals.state_dict_metadata(own))
     model.load_state_dict(state, strict=False)
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field, replace
@@ -10,12 +11,13 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map_only
 
+from hookreg.core import torch_internals
 from hookreg.core.batch import LastBatch, count_samples, named_tensors
 from hookreg.core.finite import Health, bad_rows, health, largest_magnitude, largest_rows
 from hookreg.core.modules import named_buffers, named_modules
 from hookreg.core.task import Task
+from hookreg.core.torch_internals import tree_map_only
 from hookreg.diagnose.places import Places
 from hookreg.diagnose.provenance import Origin, Provenance
 from hookreg.diagnose.rerun import batches_run, eagerly, fresh_sample, run_forward, run_loss
@@ -51,7 +53,11 @@ class _Inquiry:
         buffers = named_buffers(task.base_model).items()
         self.provenance.declare("state", [*task.trained_parameters, *buffers])
         total_weight = sum(batch.weight for batch in task.step_batches)
-        with eagerly(task), self._watching_statistics(), self.places.following():
+        with (
+            eagerly(task),
+            self._watching_statistics(),
+            self.places.following(inspect.currentframe()),
+        ):
             for position, batch in enumerate(batches_run(task)):
                 if finding := self.run_batch(batch, total_weight):
                     return replace(finding, position=position, writes_to_batch=self.writes_to_batch)
@@ -69,7 +75,7 @@ class _Inquiry:
                 output = run_forward(task, sample)
         except Exception as error:
             return self._culprit_of(error, "output", batch)
-        self.writes_to_batch = any(tensor._version for _, tensor in task.named_inputs(sample))
+        self.writes_to_batch = any(torch_internals.version(x) for _, x in task.named_inputs(sample))
         if batch.model_output is None:  # the loop keeps only the latest batch's
             batch.model_output = output
         broken = [t for _, t in named_tensors(output) if health(t) is Health.BROKEN]

@@ -16,10 +16,11 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 from torch.multiprocessing.reductions import StorageWeakRef
-from torch.utils._python_dispatch import TorchDispatchMode
 
+from hookreg.core import torch_internals
 from hookreg.core.batch import named_tensors
 from hookreg.core.finite import Health, bad_rows, health, largest_magnitude
+from hookreg.core.torch_internals import TorchDispatchMode
 from hookreg.diagnose.places import Place, Places
 
 # Operations that write a constant, by parts of their names.
@@ -140,7 +141,7 @@ class Provenance(TorchDispatchMode):
 
 def _storage(tensor: Tensor) -> StorageWeakRef:
     if tensor.is_sparse:
-        tensor = tensor._values()
+        tensor = torch_internals.uncoalesced_values(tensor)
     elif tensor.is_nested or tensor.layout != torch.strided:
         tensor = tensor.values()
     return StorageWeakRef(tensor.untyped_storage())

@@ -9,13 +9,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_map_only
 
 from hookreg.core import rng
 from hookreg.core.batch import LastBatch, named_tensors
 from hookreg.core.losses import split_loss
 from hookreg.core.task import Task
+from hookreg.core.torch_internals import TorchDispatchMode, tree_map_only
 
 
 @contextmanager

@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from hookreg.core import torch_internals
 from hookreg.core.modules import MODULE_INTERNALS
 
 
@@ -54,7 +55,7 @@ def _members(meter: Any) -> dict[str, Any]:
     if not isinstance(meter, nn.Module):
         return members
     own = {name: member for name, member in members.items() if name not in MODULE_INTERNALS}
-    return own | meter._buffers | meter._modules
+    return own | torch_internals.buffer_dict(meter) | dict(meter.named_children())
 
 
 def _copied(value: Any) -> Any:

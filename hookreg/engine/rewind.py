@@ -9,14 +9,14 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._python_dispatch import TorchDispatchMode
 
-from hookreg.core import rng
+from hookreg.core import rng, torch_internals
 from hookreg.core.batch import named_tensors
 from hookreg.core.buffers import BufferSnapshot
 from hookreg.core.collectives import Alone
 from hookreg.core.modules import MODULE_INTERNALS
 from hookreg.core.task import Task
+from hookreg.core.torch_internals import TorchDispatchMode
 
 
 @contextmanager
@@ -51,7 +51,7 @@ class _Contained(TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if "c10d" in func.namespace:
             raise RuntimeError("it calls torch.distributed, and this rank is alone in running it")
-        for _, target in named_tensors(args[:1] if func._schema.is_mutable else ()):
+        for _, target in named_tensors(args[:1] if torch_internals.mutates_arguments(func) else ()):
             address = target.untyped_storage().data_ptr() if target.layout == torch.strided else 0
             if (data := self._unwritten.pop(address, None)) is not None:
                 self._written.append((data, data.clone()))

@@ -10,11 +10,11 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map_only
 
-from hookreg.core import rng
+from hookreg.core import rng, torch_internals
 from hookreg.core.batch import named_tensors
 from hookreg.core.task import Task
+from hookreg.core.torch_internals import tree_map_only
 
 Call = dict[str, Any]
 # A loop that evaluates without no_grad calls the model any number of times between two steps.
@@ -34,10 +34,8 @@ class CallRecorder:
         self.in_own_step = False
         # Calls in training mode that no backward pass has reached, by the id of their gradients.
         self._waiting: set[int] = set()
-        self._taps = (
-            _Tap(self._before, model._forward_pre_hooks),
-            _Tap(self._after, model._forward_hooks),
-        )
+        pre_hooks, hooks = torch_internals.forward_hook_dicts(model)
+        self._taps = _Tap(self._before, pre_hooks), _Tap(self._after, hooks)
         self._handles = (
             model.register_forward_pre_hook(self._taps[0], prepend=True, with_kwargs=True),
             model.register_forward_hook(self._taps[1]),

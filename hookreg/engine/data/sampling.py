@@ -12,13 +12,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 from torch.utils.data import DataLoader, Dataset, Subset, TensorDataset, default_collate
 
 from hookreg.core import rng
 from hookreg.core.batch import LastBatch
 from hookreg.core.errors import ConfigError
 from hookreg.core.task import Task
+from hookreg.core.torch_internals import tree_map_only
 from hookreg.engine.data.feed import Feed, private_generator_doubts, set_epoch
 
 

@@ -9,7 +9,6 @@ from typing import Annotated, Any, ClassVar, Literal
 import torch
 from pydantic import Field, PositiveInt
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map_only
 
 from hookreg.core import rng
 from hookreg.core.averaging import frozen_copy, trail
@@ -18,6 +17,7 @@ from hookreg.core.errors import ConfigError
 from hookreg.core.hook import Hook, Stage, Switch
 from hookreg.core.registry import register_hook
 from hookreg.core.task import Task
+from hookreg.core.torch_internals import tree_map_only
 from hookreg.core.weights import describe, load_weights, misfits, plain_state_dict
 
 Share = Annotated[float, Field(ge=0, le=1)]

@@ -9,6 +9,7 @@ from typing import ClassVar
 import torch
 from pydantic import PositiveFloat
 
+from hookreg.core import torch_internals
 from hookreg.core.gradients import dense_values
 from hookreg.core.hook import Hook, Switch
 from hookreg.core.registry import register_hook
@@ -37,7 +38,7 @@ class GradClip(Hook):
         # A factor from an infinite norm would turn every gradient into zero or NaN.
         if (total := self._total_norm(task, gradients)).isfinite() and total + 1e-6 > self.max_norm:
             # The factor stays on the host. torch's own clipping would wait to copy it over.
-            torch._foreach_mul_(gradients, (self.max_norm / (total + 1e-6)).clamp(max=1))
+            torch_internals.foreach_mul_(gradients, (self.max_norm / (total + 1e-6)).clamp(max=1))
 
     def _total_norm(self, task: Task, gradients: list[torch.Tensor]) -> torch.Tensor:
         if self.norm_type != 2:

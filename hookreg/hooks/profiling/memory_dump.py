@@ -8,6 +8,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
+from hookreg.core import torch_internals
 from hookreg.core.batch import named_tensors
 from hookreg.core.hook import Hook, Stage, Switch
 from hookreg.core.log import as_plain_text, log
@@ -56,7 +57,7 @@ def _known_tensors(task: Task) -> Iterator[tuple[str, Tensor]]:
 
 
 def _has_storage(tensor: Tensor) -> bool:
-    is_plain = type(tensor) in (Tensor, torch.nn.Parameter) and torch._C._has_storage(tensor)
+    is_plain = type(tensor) in (Tensor, torch.nn.Parameter) and torch_internals.has_storage(tensor)
     return is_plain and not (
-        tensor.is_meta or tensor.is_nested or torch._is_functional_tensor(tensor)
+        tensor.is_meta or tensor.is_nested or torch_internals.is_functional_tensor(tensor)
     )

@@ -1,0 +1,160 @@
+"""Every name of torch's that is private or depends on its version.
+
+A lint rule keeps them here, and tests/core/test_torch_internals.py says which a new torch broke.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+from torch.optim import Optimizer
+from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
+from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
+from torch.utils._pytree import tree_map as tree_map
+from torch.utils._pytree import tree_map_only as tree_map_only
+
+# Tensors.
+
+foreach_copy_ = torch._foreach_copy_
+foreach_lerp_ = torch._foreach_lerp_
+foreach_mul_ = torch._foreach_mul_
+foreach_norm = torch._foreach_norm
+has_storage = torch._C._has_storage
+is_functional_tensor = torch._is_functional_tensor
+
+
+def is_zero_tensor(tensor: Tensor) -> bool:
+    """Whether it is autograd's stand-in for zeros, which has no memory."""
+    return tensor._is_zerotensor()
+
+
+def uncoalesced_values(sparse: Tensor) -> Tensor:
+    return sparse._values()
+
+
+def version(tensor: Tensor) -> int:
+    """How often it has been written in place."""
+    return tensor._version
+
+
+def mutates_arguments(operator: Any) -> bool:
+    return bool(operator._schema.is_mutable)
+
+
+# Modules.
+
+COMPILED_CHILD = "_orig_mod"  # where torch.compile's wrapper keeps the module
+MODULE_CALL = nn.Module._call_impl.__code__
+NormBase = nn.modules.batchnorm._NormBase
+
+
+def buffer_dict(module: nn.Module) -> dict[str, Tensor | None]:
+    """The module's own, so a write rebinds the buffer. It includes those that are None."""
+    return module._buffers
+
+
+def forward_hook_dicts(module: nn.Module) -> tuple[dict[int, Any], dict[int, Any]]:
+    return module._forward_pre_hooks, module._forward_hooks
+
+
+def state_dict_metadata(state: Mapping[str, Any]) -> dict[str, Any]:
+    """Each module's version, by its name."""
+    return getattr(state, "_metadata", {})
+
+
+def set_state_dict_metadata(state: Any, metadata: Mapping[str, Any]) -> None:
+    state._metadata = metadata
+
+
+# Optimizers.
+
+fused_sgd_ = torch._fused_sgd_
+
+
+def step_hooks(optimizer: Optimizer) -> list[Callable[..., Any]]:
+    return [
+        *optimizer._optimizer_step_pre_hooks.values(),
+        *optimizer._optimizer_step_post_hooks.values(),
+        *_global_optimizer_pre_hooks.values(),
+        *_global_optimizer_post_hooks.values(),
+    ]
+
+
+# Autograd, which numbers its nodes as the forward pass makes them.
+
+running_node = torch._C._current_autograd_node
+
+
+def node_number(node: Any) -> int:
+    return int(node._sequence_nr())
+
+
+def newest_node_number() -> int:
+    return torch._C._autograd._get_sequence_nr() - 1
+
+
+def call_after_backward(callback: Callable[[], None]) -> None:
+    """For use inside a backward pass. Callbacks run at its end, in the order of these calls."""
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+# torch.distributed.
+
+
+def default_store() -> Any:
+    """On a connection of its own where torch can, because a thread holds one while it waits."""
+    store = dist.distributed_c10d._get_default_store()
+    return store.clone() if hasattr(store, "clone") else store
+
+
+def collectives_begun() -> int:
+    """On the default group."""
+    group: Any = dist.group.WORLD
+    return int(group._get_sequence_number_for_group())
+
+
+def broadcast_coalesced(tensors: list[Tensor], source: int, group: Any) -> None:
+    dist._broadcast_coalesced(group, tensors, 256 << 20, source)
+
+
+class Reducer:
+    """A DDP wrapper's gradient reducer, to be driven without the wrapper's forward pass."""
+
+    def __init__(self, ddp: DistributedDataParallel) -> None:
+        self._ddp = ddp
+        self._reducer: Any = ddp.reducer
+
+    def parameters(self) -> list[nn.Parameter]:
+        """Those that required gradients when the model was wrapped."""
+        buckets = self._reducer._get_zeros_like_grad_buckets()
+        reduced = {parameter for bucket in buckets for parameter in bucket.parameters()}
+        return [parameter for parameter in self._ddp.parameters() if parameter in reduced]
+
+    def broadcast_buffers_in_forward(self, enabled: bool) -> None:
+        self._ddp.require_forward_param_sync = enabled
+
+    def prepare_for_backward(self, outputs: Sequence[Tensor]) -> None:
+        """The next backward pass, from `outputs`, reduces the gradients."""
+        self._reducer.prepare_for_forward()
+        self._reducer.prepare_for_backward(list(outputs))
+
+    @property
+    def awaits_static_graph(self) -> bool:
+        """Whether the next backward pass is the one from which it learns its static graph."""
+        return self._ddp.static_graph and not self._ddp._static_graph_delay_allreduce_enqueued
+
+    def finish_static_graph(self) -> None:
+        self._ddp._static_graph_delay_allreduce_enqueued = True
+        self._reducer._delay_all_reduce()
+
+    def rebuild_buckets(self) -> None:
+        """A collective, once after the first reduction. At any other time it does nothing."""
+        self._reducer._rebuild_buckets()
+
+    def remove_autograd_hooks(self) -> None:
+        self._ddp._remove_autograd_hooks()
