@@ -19,7 +19,7 @@ from timing import (
 from torch.nn import functional as F
 
 import hookreg
-from hookreg.components.direct_sgd import stepper
+from hookreg.core.direct_sgd import stepper
 
 GUARDS = {
     "check_nan": "HOOKS.CHECK_NAN=false",

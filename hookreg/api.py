@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +20,7 @@ from hookreg.diagnose.debugger import debug_at
 from hookreg.diagnose.dump import load_dump, read_dump
 from hookreg.diagnose.explain import explain
 from hookreg.diagnose.wording import to_incident
-from hookreg.engine.session import launch
+from hookreg.engine.launch import launch
 
 
 def run(task: Task, hooks: Iterable[Hook] = ()) -> dict[str, Any]:
@@ -30,7 +29,7 @@ def run(task: Task, hooks: Iterable[Hook] = ()) -> dict[str, Any]:
     `hooks` run beside the configured ones, and replace any of the same name.
     """
     plan = with_passed(task.configured_hooks, hooks, task.config["HOOKS"])
-    launch(task, plan, save_config=partial(save_config, task))
+    launch(task, plan, save_config)
     return dict(task.metrics)
 
 

@@ -21,13 +21,13 @@ from hookreg.config.hook_entries import check_plan
 from hookreg.config.overrides import accept
 from hookreg.config.search_path import searching
 from hookreg.config.settings import in_sweep
-from hookreg.config.validation import ranks_asked_for, validate
+from hookreg.config.validation import validate
 from hookreg.config.versions import VERSION_BASE
 from hookreg.core.errors import ConfigError, TrainingAborted, exit_status, suggest
 from hookreg.core.hook import names_by_event
 from hookreg.core.log import as_plain_text
-from hookreg.engine.ranks.group import world_size
-from hookreg.engine.ranks.watchdog import RankFailed
+from hookreg.engine.parallel.group import DistributedConfig, world_size
+from hookreg.engine.watchdog.thread import RankFailed
 from hookreg.launcher import RanksEnded, launch_ranks
 from hookreg.sweeps import run_job
 
@@ -81,7 +81,7 @@ def train(cfg: DictConfig) -> float | None:
 
 def _train(cfg: DictConfig) -> None:
     config = validate(cfg)
-    if world_size() > 1 or ranks_asked_for(config.values) == 1:
+    if world_size() > 1 or config[DistributedConfig].ranks == 1:
         run(build_task(cfg))
         return
     check_plan(build_hooks(config), config.tree["HOOKS"])

@@ -14,6 +14,7 @@ from hookreg.config.composition import to_yaml
 from hookreg.config.settings import run_folder
 from hookreg.config.validation import Config
 from hookreg.core.errors import ConfigError
+from hookreg.engine.parallel.group import DistributedConfig
 
 # The ranks get this process's import path, and its config, composed once for all of them.
 _RANK_PROGRAM = (
@@ -34,12 +35,12 @@ def launch_ranks(config: Config) -> int:
     from torch.distributed.elastic.rendezvous import RendezvousError
     from torch.distributed.launcher import LaunchConfig, elastic_launch
 
-    nodes = config.values["DISTRIBUTED.NUM_NODES"]
-    per_node = config.values["DISTRIBUTED.NUM_PROC_PER_NODE"]
-    address = config.values["DISTRIBUTED.RENDEZVOUS"]
-    if nodes > 1 and address is None:
+    nodes = config[DistributedConfig].NUM_NODES
+    per_node = config[DistributedConfig].NUM_PROC_PER_NODE
+    address = config[DistributedConfig].RENDEZVOUS or ""
+    if nodes > 1 and not address:
         raise ConfigError("DISTRIBUTED.RENDEZVOUS is required for several nodes. Give HOST:PORT.")
-    folder = run_folder(config.values["CHECKPOINT.DIR"])
+    folder = run_folder(config)
     tree = config.tree | {"CHECKPOINT": config.tree["CHECKPOINT"] | {"DIR": folder and str(folder)}}
     threads = max(len(os.sched_getaffinity(0)) // per_node, 1) if sys.platform == "linux" else 1
     os.environ.setdefault("OMP_NUM_THREADS", str(threads))

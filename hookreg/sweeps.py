@@ -10,6 +10,7 @@ from typing import Any
 from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig
 
+from hookreg.config.schema import SweepConfig
 from hookreg.config.settings import run_folder
 from hookreg.config.validation import validate
 from hookreg.core.errors import ConfigError, TrainingAborted, suggest
@@ -19,8 +20,8 @@ from hookreg.launcher import RanksEnded
 
 
 def run_job(train: Callable[[DictConfig], None], cfg: DictConfig) -> float | None:
-    values = validate(cfg).values
-    metric, folder = values["SWEEP.METRIC"], run_folder(values["CHECKPOINT.DIR"])
+    config = validate(cfg)
+    metric, folder = config[SweepConfig].METRIC, run_folder(config)
     assert folder is not None
     sweeper = HydraConfig.get().sweeper
     is_optimised = "direction" in sweeper

@@ -10,9 +10,9 @@ from pydantic import Field
 from torch import nn
 from torch.optim import Optimizer
 
-from hookreg.components.direct_sgd import start_momentum_at_zero
 from hookreg.components.scaled_adam import ScaledAdam
 from hookreg.core import torch_internals
+from hookreg.core.direct_sgd import start_momentum_at_zero
 
 Rate = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 Decay = Annotated[float, Field(ge=0, lt=1)]

@@ -1,6 +1,6 @@
 """Factors on the peak learning rate.
 
-A schedule is a function of the task's counters and keeps no state, so that a resumed run can change
+A schedule is a function of the run's counters and keeps no state, so that a resumed run can change
 its length or its peak.
 """
 
@@ -13,7 +13,7 @@ from typing import ClassVar, Literal
 
 from pydantic import NonNegativeFloat, NonNegativeInt
 
-from hookreg.core.task import Task
+from hookreg.core.state.progress import Progress
 
 
 @dataclass(kw_only=True)
@@ -22,12 +22,12 @@ class Constant:
 
     needs_length: ClassVar[bool] = False
 
-    def __call__(self, task: Task) -> float:
-        if task.updates < self.warmup_steps:
-            return (task.updates + 1) / self.warmup_steps
-        return self.after_warmup(task)
+    def __call__(self, progress: Progress) -> float:
+        if progress.updates < self.warmup_steps:
+            return (progress.updates + 1) / self.warmup_steps
+        return self.after_warmup(progress)
 
-    def after_warmup(self, task: Task) -> float:
+    def after_warmup(self, progress: Progress) -> float:
         return 1.0
 
 
@@ -37,10 +37,10 @@ class Linear(Constant):
 
     needs_length: ClassVar[bool] = True
 
-    def after_warmup(self, task: Task) -> float:
-        assert task.max_iteration is not None
-        length = max(task.max_iteration - self.warmup_steps, 1)
-        done = min((task.updates - self.warmup_steps) / length, 1.0)
+    def after_warmup(self, progress: Progress) -> float:
+        assert progress.max_iteration is not None
+        length = max(progress.max_iteration - self.warmup_steps, 1)
+        done = min((progress.updates - self.warmup_steps) / length, 1.0)
         return self.end_factor + (1 - self.end_factor) * self.left(done)
 
     def left(self, done: float) -> float:
@@ -58,8 +58,8 @@ class MultiStep(Constant):
     gamma: NonNegativeFloat = 0.1
     unit: Literal["epochs", "steps"] = "epochs"
 
-    def after_warmup(self, task: Task) -> float:
-        now = task.epoch if self.unit == "epochs" else task.updates
+    def after_warmup(self, progress: Progress) -> float:
+        now = progress.epoch if self.unit == "epochs" else progress.updates
         return self.gamma ** sum(now >= milestone for milestone in self.milestones)
 
 

@@ -20,6 +20,7 @@ from hookreg.config.components import Component, check_target, required
 from hookreg.config.data import build_data
 from hookreg.config.imports import locate
 from hookreg.config.notices import can_sync_bn, has_decay, inactive_keys
+from hookreg.config.schema import MachineConfig, ModelConfig, SyncBnConfig
 from hookreg.config.settings import choose_device, read_settings
 from hookreg.config.validation import Config, check_meter_name, validate
 from hookreg.core import rng
@@ -28,9 +29,11 @@ from hookreg.core.hook import Hook
 from hookreg.core.modules import unwrap
 from hookreg.core.ordering import order_hooks
 from hookreg.core.protocols import Meter
+from hookreg.core.settings import RunConfig
+from hookreg.core.state.optimization import LrFactor, OptimizerConfig
 from hookreg.core.task import Task
 from hookreg.engine.data import is_dataset
-from hookreg.engine.ranks.group import join
+from hookreg.engine.parallel.group import join
 
 
 def default_hook_generator(cfg: DictConfig) -> list[Hook]:
@@ -70,21 +73,22 @@ def build_task(
             "with the group OPTIMIZER."
         )
     untrained = model is None and required(config.net, "MODEL.NET").built_in
-    settings = read_settings(config.values, untrained=untrained)
-    device = choose_device(config.values["MACHINE.DEVICE"], model)
-    task_class = _task_class(task_class, config.values["TASK"])
+    settings = read_settings(config, untrained=untrained)
+    seed = config[RunConfig].SEED_VALUE
+    device = choose_device(config[MachineConfig].DEVICE, model)
+    task_class = _task_class(task_class, config[RunConfig].TASK)
     hooks = build_hooks(config)
     dist = join(device)
 
     with rng.preserved():
-        rng.seed_host(rng.derive_seed(settings.seed, "data"))
+        rng.seed_host(rng.derive_seed(seed, "data"))
         train_data, test_data, notices = build_data(config, train_data, test_data)
         from_data = {} if model is not None else _sizes(config, train_data, has_views)
     if model is None:
-        rng.seed_all(settings.seed)
+        rng.seed_all(seed)
         model = required(config.net, "MODEL.NET").build(**from_data)
         if dist.rank:  # or all would drop out the same units
-            rng.seed_all(rng.derive_seed(settings.seed, dist.rank))
+            rng.seed_all(rng.derive_seed(seed, dist.rank))
     if not isinstance(model, nn.Module):
         raise ConfigError(f"The model must be an nn.Module, and this is a {type(model).__name__}.")
     built: dict[str, Any] = {"given": sorted(given), "sizes": from_data}
@@ -96,10 +100,10 @@ def build_task(
         loss = _loss(config, task_class)
     if has_views:
         assert isinstance(loss, ViewLoss)
-        model = self_supervised.with_head(config, model, loss, train_data, settings.seed)
+        model = self_supervised.with_head(config, model, loss, train_data, seed)
         task_class = self_supervised.view_task(config, task_class)
         built["features"] = model.head.projection[0].in_features
-    if config.values["MODEL.SYNC_BN_CONFIG.CONVERT_BN_TO_SYNC_BN"] and can_sync_bn(device):
+    if config[SyncBnConfig].CONVERT_BN_TO_SYNC_BN and can_sync_bn(device):
         model = nn.SyncBatchNorm.convert_sync_batchnorm(model)
     model.to(device)
     if has_views and isinstance(loss, ViewLoss) and isinstance(model, Encoder):
@@ -114,7 +118,7 @@ def build_task(
         scheduler, lr_factor = _schedule(config.schedule, optimizer)
     notices += inactive_keys(config, given, device, has_test_data=test_data is not None)
     return task_class(
-        model=_compiled(model, config.values["MODEL.COMPILE"]),
+        model=_compiled(model, config[ModelConfig].COMPILE),
         base_model=unwrap(model),
         loss=loss,
         optimizer=optimizer,
@@ -180,17 +184,15 @@ def _optimizer(config: Config, modules: list[nn.Module]) -> Optimizer:
     component = required(config.optimizer, "OPTIMIZER")
     groups = optimizers.parameter_groups(
         modules,
-        regularize_bn=config.values["OPTIMIZER.regularize_bn"] or not has_decay(config),
-        regularize_bias=config.values["OPTIMIZER.regularize_bias"] or not has_decay(config),
+        regularize_bn=config[OptimizerConfig].regularize_bn or not has_decay(config),
+        regularize_bias=config[OptimizerConfig].regularize_bias or not has_decay(config),
     )
     fuse = component.wants("fused") and all(map(optimizers.can_fuse, modules))
     optimizer: Optimizer = component.build(groups, **({"fused": True} if fuse else {}))
     return optimizer
 
 
-def _schedule(
-    component: Component | None, optimizer: Optimizer
-) -> tuple[Any, Callable[[Task], float] | None]:
+def _schedule(component: Component | None, optimizer: Optimizer) -> tuple[Any, LrFactor | None]:
     """A torch scheduler or a factor on the learning rate, or neither."""
     if component is None:
         return None, None

@@ -10,12 +10,14 @@ import torch
 from hookreg.config.components import Component, required
 from hookreg.config.validation import Config
 from hookreg.core.errors import ConfigError
+from hookreg.core.settings import RunConfig
 from hookreg.engine.data import is_dataset, is_indexable
+from hookreg.engine.data.config import DataConfig
 
 
 def build_data(config: Config, train: Any, test: Any) -> tuple[Any, Any, list[str]]:
     notices = []
-    wants_test = config.values["TEST_MODEL"]
+    wants_test = config[RunConfig].TEST_MODEL
     if train is None:
         train = _dataset(config, required(config.train_data, "DATA.TRAIN.DATASET"), "train")
         if test is None and wants_test and config.test_data is not None:
@@ -23,7 +25,7 @@ def build_data(config: Config, train: Any, test: Any) -> tuple[Any, Any, list[st
             if test is None:
                 notices.append("DATA.ROOT has no test or val folder, so there are no test phases.")
     test = test if wants_test else None
-    if test is None and config.values["TEST_ONLY"]:
+    if test is None and config[RunConfig].TEST_ONLY:
         raise ConfigError("TEST_ONLY needs test data, and TEST_MODEL=true.")
     for name, data in (("training", train), ("test", test)):
         if data is not None and not (is_dataset(data) or isinstance(data, Iterable)):
@@ -42,6 +44,6 @@ def _dataset(config: Config, dataset: Component, split: str) -> Any:
         return dataset.build()
     if not dataset.wants("root"):
         return dataset.build(split)
-    if config.values["DATA.ROOT"] is None:
+    if config[DataConfig].ROOT is None:
         raise ConfigError("DATA.ROOT is required for this data. Add DATA.ROOT=FOLDER.")
-    return dataset.build(split, root=config.values["DATA.ROOT"])
+    return dataset.build(split, root=config[DataConfig].ROOT)

@@ -21,9 +21,10 @@ from hookreg.core.collectives import Collectives, GroupCollectives
 from hookreg.core.errors import ConfigError
 from hookreg.core.hook import Hook
 from hookreg.core.modules import unwrap
+from hookreg.core.state.optimization import OptimizerConfig
 from hookreg.core.task import Task
 from hookreg.diagnose.hosted import HostedTask
-from hookreg.engine.ranks.group import world_size
+from hookreg.engine.parallel.group import world_size
 
 
 def as_config(overrides: Sequence[str] | DictConfig) -> DictConfig:
@@ -40,9 +41,10 @@ def hosted_task(
     hooks: Iterable[Hook] = (),
 ) -> tuple[Task, list[Hook]]:
     """Nothing is built, moved or seeded."""
+    host = task_class.host.name
     check_given(model, None, optimizer, scheduler)
     if not (isinstance(model, nn.Module) and isinstance(optimizer, Optimizer)):
-        raise ConfigError(f"{task_class.host} takes an nn.Module, and then its torch optimizer.")
+        raise ConfigError(f"{host} takes an nn.Module, and then its torch optimizer.")
     if isinstance(scheduler, ReduceLROnPlateau):
         raise ConfigError("ReduceLROnPlateau follows a metric of yours. Step it in your loop.")
     is_replicated = any(isinstance(part, DistributedDataParallel) for part in model.modules())
@@ -63,17 +65,17 @@ def hosted_task(
         train_data=None,
         test_data=None,
         device=device,
-        settings=read_settings(config.values, untrained=False, is_hosted=True),
+        settings=read_settings(config, untrained=False, host=task_class.host),
         config=config.tree,
         hooks=configured,
         dist=GroupCollectives(None, device) if world_size() > 1 else Collectives(),
-        built={"given": ["model"], "sizes": {}, "host": task_class.host},
+        built={"given": ["model"], "sizes": {}, "host": host},
         notices=[
             *config.notices,
-            *inactive_keys(config, given, device, has_test_data=False, host=task_class.host),
+            *inactive_keys(config, given, device, has_test_data=False, host=host),
         ],
     )
-    task.max_iteration = task.settings.max_iterations
+    task.run_state.progress.max_iteration = config[OptimizerConfig].max_iterations
     return task, with_passed(configured, hooks, config.tree["HOOKS"])
 
 

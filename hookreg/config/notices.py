@@ -18,7 +18,10 @@ from hookreg.config.validation import Config
 from hookreg.core.hook import switches_of
 from hookreg.core.keys import leaves
 from hookreg.core.registry import REGISTERED
-from hookreg.engine.ranks.group import world_size
+from hookreg.core.settings import RunConfig
+from hookreg.core.state.optimization import OptimizerConfig
+from hookreg.engine.checkpoints.store import CheckpointConfig
+from hookreg.engine.parallel.group import DistributedConfig, world_size
 
 
 def changed_keys(tree: dict[str, Any]) -> dict[str, tuple[Any, Any]]:
@@ -42,10 +45,7 @@ def inactive_keys(
     """`given` names the arguments of `build_task` that took the config's place."""
     changed = [key for key, (x, _) in changed_keys(config.tree).items() if x not in (None, {})]
     notices = []
-    if (
-        os.environ.get("TORCHELASTIC_MAX_RESTARTS", "0") != "0"
-        and not config.values["CHECKPOINT.DIR"]
-    ):
+    if os.environ.get("TORCHELASTIC_MAX_RESTARTS", "0") != "0" and not config[CheckpointConfig].DIR:
         notices.append("Without CHECKPOINT.DIR, a restart by torchrun begins a new run.")
     reasons = list(_inactive(config, given, device, has_test_data))
     if host is not None:
@@ -118,7 +118,7 @@ def _inactive(
         yield ["DDP", "MODEL.SYNC_BN_CONFIG"], "there is one rank"
     if not can_sync_bn(device):
         yield ["MODEL.SYNC_BN_CONFIG"], "torch's SyncBatchNorm does not run on the CPU"
-    if values["DISTRIBUTED.NUM_NODES"] == 1:
+    if config[DistributedConfig].NUM_NODES == 1:
         yield ["DISTRIBUTED.RENDEZVOUS"], "DISTRIBUTED.NUM_NODES is 1"
     if not in_sweep():
         yield ["SWEEP"], "this is no --multirun"
@@ -127,14 +127,14 @@ def _inactive(
     datasets = [data for data in (config.train_data, config.test_data) if data is not None]
     if all(data.built_in and not data.wants("root") for data in datasets):
         yield ["DATA.ROOT"], "no dataset reads it"
-    if values["OPTIMIZER.max_iterations"] is not None:
+    if config[OptimizerConfig].max_iterations is not None:
         yield ["OPTIMIZER.num_epochs"], "OPTIMIZER.max_iterations sets the length of the run"
     if not has_test_data:
         keys = ["TEST_EVERY_NUM_EPOCH", "TEST_EVERY_NUM_ITERS", "DATA.TEST.BATCHSIZE_PER_REPLICA"]
         yield [*keys, "METERS.model_output_mask"], "there are no test phases"
     if values["CHECKPOINT.BEST_METRIC"] is None:
         yield ["CHECKPOINT.BEST_MODE"], "CHECKPOINT.BEST_METRIC is not set"
-    if values["TEST_EVERY_NUM_ITERS"] is not None:
+    if config[RunConfig].TEST_EVERY_NUM_ITERS is not None:
         yield ["TEST_EVERY_NUM_EPOCH"], "TEST_EVERY_NUM_ITERS is set"
     built_in = [
         (entry, REGISTERED[entry.name]) for entry in config.hooks if entry.name in REGISTERED

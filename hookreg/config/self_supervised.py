@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import replace
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -18,8 +18,6 @@ from hookreg.core import rng
 from hookreg.core.errors import ConfigError
 from hookreg.core.task import Task
 
-Section = TypeVar("Section")
-
 
 def is_self_supervised(config: Config) -> bool:
     factory = config.loss and config.loss.factory
@@ -33,7 +31,7 @@ def label_meters(config: Config) -> list[str]:
 
 def with_head(config: Config, net: nn.Module, loss: ViewLoss, data: Any, seed: int) -> Encoder:
     """A built-in network loses its classifier. Any other is the trunk as it is."""
-    shape = _section(config, "MODEL.HEAD", HeadShape)
+    shape = config[HeadShape]
     trunk = net.trunk if isinstance(net, Classifier) else net
     if shape.in_features is None:
         known = net.head.in_features if isinstance(net, Classifier) else None
@@ -68,15 +66,6 @@ def _count_features(trunk: nn.Module, data: Any) -> int:
 
 def view_task(config: Config, task_class: type[Task]) -> type[Task]:
     """A user's subclass keeps what it overrides."""
-    views = _section(config, "DATA.TRAIN.VIEWS", RandomViews)
+    views = config[RandomViews]
     bases = (ViewTask,) if task_class is Task else (task_class, ViewTask)
     return type(bases[0].__name__, bases, {"views": views})
-
-
-def _section(config: Config, section: str, kind: type[Section]) -> Section:
-    prefix = f"{section}."
-    keys = [key for key in config.values if key.startswith(prefix)]
-    try:
-        return kind(**{key.removeprefix(prefix): config.values[key] for key in keys})
-    except ValueError as error:
-        raise ConfigError(f"{section}: {error}") from None

@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import torch
 from hydra.core.hydra_config import HydraConfig
@@ -13,62 +12,48 @@ from hydra.types import RunMode
 from torch import nn
 
 from hookreg.config.schema import default_tree
-from hookreg.config.validation import ranks_asked_for
+from hookreg.config.validation import Config
 from hookreg.core.errors import ConfigError
-from hookreg.core.settings import Settings
-from hookreg.engine.ranks.group import world_size
+from hookreg.core.settings import RUNNER, Host, RunConfig, Settings
+from hookreg.core.state.optimization import AmpConfig, OptimizerConfig
+from hookreg.engine.checkpoints.store import CheckpointConfig
+from hookreg.engine.data.config import DataConfig, TestDataConfig, TrainDataConfig
+from hookreg.engine.parallel.ddp import DdpConfig
+from hookreg.engine.parallel.group import DistributedConfig, world_size
 
-_AUTOCAST = {"fp32": None, "bf16": torch.bfloat16, "fp16": torch.float16}
+_FOR_THE_RUN = (
+    *(RunConfig, DataConfig, TrainDataConfig, TestDataConfig),
+    *(OptimizerConfig, AmpConfig, DdpConfig),
+)
 
 
-def read_settings(
-    values: Mapping[str, Any], *, untrained: bool, is_hosted: bool = False
-) -> Settings:
-    if (asked := ranks_asked_for(values)) not in (1, world_size()):
+def read_settings(config: Config, *, untrained: bool, host: Host = RUNNER) -> Settings:
+    if (asked := config[DistributedConfig].ranks) not in (1, world_size()):
         raise ConfigError(
             f"DISTRIBUTED asks for {asked} ranks, and this job has {world_size()}. `hookreg train` "
             "starts them itself; a script of yours needs torchrun."
         )
-    folder, init_from = run_folder(values["CHECKPOINT.DIR"]), values["CHECKPOINT.INIT_FROM"]
+    folder, init_from = run_folder(config), config[CheckpointConfig].INIT_FROM
     # A run that is resumed no longer needs the file that it began from.
     may_resume = folder is not None and (folder / "checkpoints").is_dir()
     if init_from is not None and not init_from.is_file() and not may_resume:
         raise ConfigError(f"CHECKPOINT.INIT_FROM: there is no file {init_from}.")
-    if values["TEST_ONLY"] and untrained and init_from is None and not may_resume:
+    if config[RunConfig].TEST_ONLY and untrained and init_from is None and not may_resume:
         raise ConfigError(
             "TEST_ONLY has no weights to test. Give a file as CHECKPOINT.INIT_FROM, or a run "
             "folder that has checkpoints as CHECKPOINT.DIR."
         )
-    batch_size = values["DATA.TRAIN.BATCHSIZE_PER_REPLICA"]
-    return Settings(
-        seed=values["SEED_VALUE"],
-        autocast_dtype=_AUTOCAST[values["AMP.dtype"]],
-        num_epochs=values["OPTIMIZER.num_epochs"],
-        max_iterations=values["OPTIMIZER.max_iterations"],
-        accumulate_steps=values["OPTIMIZER.accumulate_steps"],
-        train_batch_size=batch_size,
-        test_batch_size=values["DATA.TEST.BATCHSIZE_PER_REPLICA"] or batch_size,
-        drop_last=values["DATA.TRAIN.DROP_LAST"],
-        num_workers=values["DATA.NUM_DATALOADER_WORKERS"],
-        test_every_epochs=values["TEST_EVERY_NUM_EPOCH"],
-        test_every_iterations=values["TEST_EVERY_NUM_ITERS"],
-        test_only=values["TEST_ONLY"] and not is_hosted,
-        is_hosted=is_hosted,
-        uneven_inputs=values["DDP.uneven_inputs"],
-        find_unused_parameters=values["DDP.find_unused_parameters"],
-        stall_timeout=values["DDP.stall_timeout"],
-        run_folder=folder,
-        init_from=init_from,
-        keep_last=values["CHECKPOINT.KEEP_LAST"],
-        defaults=default_tree(),
-    )
+    sections: dict[type, object] = {section: config[section] for section in _FOR_THE_RUN}
+    sections[CheckpointConfig] = replace(config[CheckpointConfig], DIR=folder)
+    return Settings(sections, host, default_tree())
 
 
 def in_sweep() -> bool:
     return HydraConfig.initialized() and HydraConfig.get().mode == RunMode.MULTIRUN
 
 
-def run_folder(named: Path | None) -> Path | None:
+def run_folder(config: Config) -> Path | None:
+    named = config[CheckpointConfig].DIR
     if not in_sweep():
         return named
     job = HydraConfig.get()

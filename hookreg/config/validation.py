@@ -21,13 +21,13 @@ from hookreg.components.schedules import SCHEDULES
 from hookreg.config.components import Component, check_component
 from hookreg.config.hook_entries import HookEntry, check_entries
 from hookreg.config.imports import import_entry, load_entry_points
-from hookreg.config.schema import OPEN_SECTIONS, Key, schema
+from hookreg.config.schema import OPEN_SECTIONS, Key, MachineConfig, Section, read_section, schema
 from hookreg.config.signatures import options_of
 from hookreg.config.values import convert, unknown_key
 from hookreg.core.errors import ConfigError
 from hookreg.core.keys import leaves, nest, sections
-from hookreg.core.task import POSITION_FIELDS
-from hookreg.engine.ranks.group import world_size
+from hookreg.core.state.progress import POSITION_FIELDS
+from hookreg.engine.parallel.group import DistributedConfig, world_size
 
 
 @dataclass(frozen=True)
@@ -45,6 +45,9 @@ class Config:
     meters: dict[str, Component]
     hooks: list[HookEntry]
     notices: list[str]
+
+    def __getitem__(self, section: type[Section]) -> Section:
+        return read_section(self.values, section)
 
 
 def validate(
@@ -79,15 +82,11 @@ def validate(
         hooks=check_entries(
             extras["HOOKS"],
             values | {"LOSS.name": None if loss_is_given else values["LOSS"].get("name")},
-            world_size=max(world_size(), ranks_asked_for(values)),
-            has_gpu=_has_gpu(str(device or values["MACHINE.DEVICE"])),
+            world_size=max(world_size(), read_section(values, DistributedConfig).ranks),
+            has_gpu=_has_gpu(str(device or read_section(values, MachineConfig).DEVICE)),
         ),
         notices=notices,
     )
-
-
-def ranks_asked_for(values: Mapping[str, Any]) -> int:
-    return int(values["DISTRIBUTED.NUM_NODES"] * values["DISTRIBUTED.NUM_PROC_PER_NODE"])
 
 
 def _has_gpu(device: str) -> bool:

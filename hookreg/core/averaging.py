@@ -1,4 +1,4 @@
-"""A copy of a model that trails it: the one update behind EMA and the momentum networks."""
+"""A copy of a model that follows it slowly: the one update behind EMA and the momentum networks."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ def frozen_copy(model: Model) -> Model:
 
 
 @torch.no_grad()
-def trail(averages: Iterable[Tensor], sources: Iterable[Tensor], momentum: float) -> None:
+def update_average(averages: Iterable[Tensor], sources: Iterable[Tensor], momentum: float) -> None:
     """average <- momentum * average + (1 - momentum) * source. Integers are copied."""
     averaged, targets = [], []
     for average, source in zip(averages, sources, strict=True):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 from collections import UserDict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
 from dataclasses import dataclass, field, fields, is_dataclass
 from typing import Any, Literal
 
@@ -82,6 +82,29 @@ def own_copy(sample: Any) -> Any:
     """For one run of the model, because batch.pop("labels") must not take them from a second."""
     is_mapping = type(sample) is not list and isinstance(sample, (dict, UserDict))
     return copy.copy(sample) if is_mapping else sample
+
+
+def map_tensors(function: Callable[[Tensor], Any], value: Any) -> Any:
+    """A copy of every container in `value`, of its own type, with `function` of each tensor."""
+    if isinstance(value, Tensor):
+        return function(value)
+    if isinstance(value, list | tuple):
+        items = [map_tensors(function, item) for item in value]
+        make = getattr(value, "_make", type(value))  # a namedtuple's
+        return make(items)
+    if isinstance(value, MutableMapping):
+        result = copy.copy(value)
+        for key, item in value.items():
+            result[key] = map_tensors(function, item)
+        return result
+    if is_dataclass(value) and not isinstance(value, type):
+        twin = copy.copy(value)
+        for member in fields(value):
+            object.__setattr__(
+                twin, member.name, map_tensors(function, getattr(value, member.name))
+            )
+        return twin
+    return value
 
 
 def to_device(batch: Any, device: torch.device) -> Any:

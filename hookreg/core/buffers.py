@@ -33,6 +33,10 @@ def _form(tensor: Tensor) -> object:
 
 class BufferSnapshot:
     def __init__(self, *roots: object) -> None:
+        self.follow(*roots)
+
+    def follow(self, *roots: object) -> None:
+        """List their buffers anew, and forget what was taken."""
         self._slots = [(owner, key) for _, owner, key in buffer_slots(*roots)]
         # Modules of the user's own also carry tensors, such as a hidden state, in plain attributes.
         modules = (m for root in roots if isinstance(root, nn.Module) for m in root.modules())

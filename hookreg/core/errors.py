@@ -4,10 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from difflib import SequenceMatcher
-from typing import TYPE_CHECKING
 
-if TYPE_CHECKING:
-    from hookreg.core.incident import Incident
+from hookreg.core.incident import Incident
 
 
 class ConfigError(Exception):

@@ -6,13 +6,11 @@ import enum
 import inspect
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import Any, ClassVar
 
 from hookreg.core.errors import ConfigError, suggest
-
-if TYPE_CHECKING:
-    from hookreg.core.incident import Incident
-    from hookreg.core.task import Task
+from hookreg.core.incident import Incident
+from hookreg.core.task import Task
 
 
 class Stage(enum.IntEnum):
@@ -67,6 +65,8 @@ class Hook:
     config_keys: ClassVar[Mapping[str, str]] = {}
     # Provisional: it needs test phases, the data or a rollback, and so hookreg's own loop.
     needs_runner: bool = False
+    # Provisional: its phase events may open the newest checkpoint, so they wait for the file.
+    reads_checkpoints: ClassVar[bool] = True
     # Provisional: the config leaves the hook off in a run with no GPU.
     needs_gpu: ClassVar[bool] = False
     # Provisional: if set, `state_dict` is the same on all ranks, and is saved once under this name
@@ -76,11 +76,10 @@ class Hook:
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
         # An inherited name or switch would make the subclass stand in for its parent unasked.
-        for attribute, own in (("name", cls.__name__), ("config_switch", False)):
+        own = {"name": cls.__name__, "config_switch": False, "config_keys": {}}
+        for attribute, value in (own | {"reads_checkpoints": True}).items():
             if attribute not in vars(cls):
-                setattr(cls, attribute, own)
-        if "config_keys" not in vars(cls):
-            cls.config_keys = {}
+                setattr(cls, attribute, value)
 
     def on_start(self, task: Task) -> None:
         """Once, after a checkpoint is restored."""

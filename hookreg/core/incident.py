@@ -4,10 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, asdict, dataclass, field, replace
-from typing import TYPE_CHECKING, Any
-
-if TYPE_CHECKING:
-    from hookreg.core.task import Task
+from typing import Any
 
 # From the mildest. Of several actions asked for in one step, the gravest is taken.
 ACTIONS = ("warn", "skip", "rollback", "stop")
@@ -42,7 +39,7 @@ class Incident:
         if self.action not in ACTIONS:
             raise ValueError(f"An incident's action is one of {ACTIONS}, not {self.action!r}.")
 
-    def placed(self, task: Task) -> Incident:
+    def placed(self, task: object) -> Incident:
         """A copy, with the task's place wherever this one names none."""
         place = ("iteration", "phase", "train_phase_idx", "rank")
         return replace(

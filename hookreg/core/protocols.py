@@ -43,13 +43,16 @@ class Services(Protocol):
         """Whether a step has begun, and can still be skipped."""
 
     def step_is_vetoed(self) -> bool:
-        """Whether a hook has objected to the open step."""
+        """Whether a hook has asked to skip the open step, roll back or stop."""
 
     def skip_step(self) -> None:
         """Skip the open step as a matter of course, with no incident."""
 
     def step_rewound(self) -> AbstractContextManager[None]:
         """The model as it was when the open step began. What is run inside leaves no trace."""
+
+    def batch_size(self, split: Literal["train", "test"]) -> int:
+        """On one rank, by the config."""
 
     def samples(self, split: Literal["train", "test"], *, needed_by: str) -> Samples:
         """A ConfigError that names `needed_by` if the data cannot be indexed."""

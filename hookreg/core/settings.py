@@ -1,34 +1,58 @@
-"""What the engine needs from the config, as plain values."""
+"""The checked config as plain dataclasses, one for each section, and who runs the loop."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
-from pathlib import Path
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Annotated, Any, TypeVar, cast
 
-import torch
+from pydantic import Field, PositiveInt
+
+Section = TypeVar("Section")
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
+class RunConfig:
+    """The keys that are in no section. As in all such classes, a field's name is its key."""
+
+    IMPORTS: list[str] = field(default_factory=list)
+    USER: dict[Any, Any] | None = field(default_factory=dict)
+    TASK: str | None = None
+    LOSS: dict[str, Any] = field(default_factory=dict)
+    SEED_VALUE: Annotated[int, Field(ge=0, lt=2**32)] = 0
+    TEST_MODEL: bool = True
+    TEST_ONLY: bool = False
+    TEST_EVERY_NUM_EPOCH: PositiveInt = 1
+    TEST_EVERY_NUM_ITERS: PositiveInt | None = None
+
+
+@dataclass(frozen=True)
+class Host:
+    """What a loop that drives the engine can supply."""
+
+    name: str
+    # It has the data, the test phases and the terminal, drives DDP, and can roll back and resume.
+    owns_run: bool = False
+    # Events that it cannot fire, each with the reason.
+    missing_events: Mapping[str, str] = field(default_factory=dict)
+    # Its own code reads the gradients, so the backward pass runs even for a step that is skipped.
+    reads_gradients: bool = False
+
+
+RUNNER = Host("hookreg.run", owns_run=True)
+
+
+@dataclass(frozen=True)
 class Settings:
-    seed: int
-    autocast_dtype: torch.dtype | None
-    num_epochs: int
-    max_iterations: int | None
-    accumulate_steps: int
-    train_batch_size: int
-    test_batch_size: int
-    drop_last: bool
-    num_workers: int
-    test_every_epochs: int
-    test_every_iterations: int | None
-    test_only: bool
-    is_hosted: bool  # in a loop that is not hookreg's
-    uneven_inputs: str
-    find_unused_parameters: bool
-    stall_timeout: float
-    run_folder: Path | None
-    init_from: Path | None
-    keep_last: int | None
+    """A section is found by its class, as in `settings[DdpConfig].stall_timeout`."""
+
+    sections: Mapping[type, object]
+    host: Host
     defaults: Mapping[str, Any]  # of the config
+
+    def __getitem__(self, section: type[Section]) -> Section:
+        return cast(Section, self.sections[section])
+
+    @property
+    def test_only(self) -> bool:
+        return self[RunConfig].TEST_ONLY and self.host.owns_run

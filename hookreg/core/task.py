@@ -1,12 +1,13 @@
-"""The state of a training run, and what a hook can ask of it."""
+"""What users subclass and hooks read: the user's parts, and a view of the run's state."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from operator import attrgetter
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -16,30 +17,71 @@ from hookreg.core.collectives import Collectives
 from hookreg.core.errors import ConfigError
 from hookreg.core.gradients import measure_gradients
 from hookreg.core.incident import Incident
-from hookreg.core.modules import plain_name
 from hookreg.core.protocols import Meter, Services
 from hookreg.core.readings import Readings
 from hookreg.core.sections import Sections
 from hookreg.core.settings import Settings
-
-if TYPE_CHECKING:
-    from hookreg.core.hook import Hook
-
-# Fields that place a line in the logs, and so cannot be logged as values.
-POSITION_FIELDS = ("phase", "phase_idx", "train_phase_idx", "iteration", "batches")
+from hookreg.core.state import RunState
+from hookreg.core.state.optimization import (
+    AmpConfig,
+    LrFactor,
+    NamedParameters,
+    Optimization,
+    OptimizerConfig,
+)
+from hookreg.core.state.progress import POSITION_FIELDS
+from hookreg.core.state.step import Step
 
 _NO_AUTOCAST = nullcontext()
+
+
+def _view(path: str) -> Any:
+    """An attribute that is kept by its owner in `run_state`."""
+    owner, _, name = (path := f"run_state.{path}").rpartition(".")
+    return property(attrgetter(path), lambda task, x: setattr(attrgetter(owner)(task), name, x))
 
 
 class Task:
     """Made by `build_task`. Subclass it for batches or losses of another shape."""
 
-    # Provisional: False where a second run of a step has only the value of its loss.
-    can_rerun_loss = True
+    train: bool = _view("progress.train")
+    phase: str = _view("progress.phase")
+    phase_idx: int = _view("progress.phase_idx")
+    train_phase_idx: int = _view("progress.train_phase_idx")
+    epoch: int = _view("progress.epoch")
+    iteration: int = _view("progress.iteration")
+    updates: int = _view("progress.updates")
+    batches: int = _view("progress.batches")
+    max_iteration: int | None = _view("progress.max_iteration")
+    rollbacks: int = _view("progress.rollbacks")
+    optimizer: torch.optim.Optimizer = _view("optimization.optimizer")
+    scheduler: Any = _view("optimization.scheduler")
+    loss_scale: float | None = _view("optimization.loss_scale")
+    last_batch: LastBatch = _view("step.last_batch")
+    accumulating: bool = _view("step.accumulating")
+    ema_model: nn.Module | None = _view("from_hooks.ema_model")
+    ema_meters: dict[str, Meter] = _view("from_hooks.ema_meters")
+    metrics: dict[str, Any] = _view("metrics")
+    checkpoint_folder: Path = _view("folder")
 
-    # Set when the run starts.
-    services: Services
-    checkpoint_folder: Path
+    # Provisional, as is all that docs/hooks.md does not name.
+    in_phase: bool = _view("progress.in_phase")
+    position: dict[str, Any] = _view("progress.position")
+    trained_parameters: NamedParameters = _view("optimization.parameters")
+    step_lr: float | None = _view("optimization.lr")
+    step_batches: list[LastBatch] = _view("step.batches")
+    step_loss: float = _view("step.loss")
+    step_seconds: float = _view("step.seconds")
+    batches_by_rank: Sequence[int] = _view("step.batches_by_rank")
+    unused_here: Sequence[str] = _view("step.unused_here")
+    readings: Readings = _view("step.readings")
+    hook_meters: dict[str, tuple[Meter, Sequence[str]]] = _view("from_hooks.meters")
+    meter_filters: list[Callable[[Any], Any]] = _view("from_hooks.meter_filters")
+    stop_reason: str | None = _view("from_hooks.stop_reason")
+    logged: dict[str, Any] = _view("logged")
+    sections: Sections = _view("sections")
+    services: Services = _view("services")
+    can_rerun_loss = True  # False where a second run of a step has only the value of its loss
 
     def __init__(
         self,
@@ -49,24 +91,25 @@ class Task:
         loss: Callable[..., Any],
         optimizer: torch.optim.Optimizer,
         scheduler: Any,
-        lr_factor: Callable[[Task], float] | None,
+        lr_factor: LrFactor | None,
         meters: Mapping[str, Meter],
         train_data: Any,
         test_data: Any,
         device: torch.device,
         settings: Settings,
         config: dict[str, Any],
-        hooks: Sequence[Hook],
+        hooks: Sequence[Any],
         notices: Sequence[str],
         built: dict[str, Any],
         dist: Collectives,
     ) -> None:
+        # One attribute, so that plain names such as `step` stay free for subclasses.
+        self.run_state = RunState(
+            Optimization(optimizer, scheduler, lr_factor), Step(Readings(device))
+        )
         self.model = model
         self.base_model = base_model
         self.loss = loss
-        self.optimizer = optimizer
-        self.scheduler = scheduler
-        self.lr_factor = lr_factor
         self.meters = dict(meters)
         self.train_data = train_data
         self.test_data = test_data
@@ -77,45 +120,7 @@ class Task:
         self.notices = list(notices)
         self.built = built  # what it takes, beside the config, to build this task again
         self.dist = dist
-        self.readings = Readings(device)
-
-        self.train = True
-        self.in_phase = False
-        self.phase_idx = -1
-        self.train_phase_idx = -1
-        self.epoch = 0
-        self.iteration = 0
-        self.updates = 0
-        self.batches = 0
-        self.max_iteration: int | None = None
-        self.accumulating = False
-        self.rollbacks = 0
-        self.loss_scale: float | None = None
-
-        self.last_batch = LastBatch()
-        self.step_batches: list[LastBatch] = []
-        self.step_lr: float | None = None
-        self.step_seconds = 0.0
-        # What the ranks have told each other of the latest step.
-        self.loss_over_ranks: float | None = None
-        self.batches_by_rank: list[int] = []
-        self.unused_here: Sequence[str] = ()
-
-        self.metrics: dict[str, Any] = {}
-        self.logged: dict[str, Any] = {}
-        self.ema_model: nn.Module | None = None
-        self.ema_meters: dict[str, Meter] = {}
-
-        # Provisional, for hooks: meters that they feed themselves, each with the phases that it is
-        # for; what meters see in place of an output; and the part of the step that is running.
-        self.hook_meters: dict[str, tuple[Meter, Sequence[str]]] = {}
-        self.meter_filters: list[Callable[[Any], Any]] = []
-        self.sections = Sections()
-
-        self.stop_reason: str | None = None
-        self.checkpoint_requested = False
-        self.trained_parameters: list[tuple[str, nn.Parameter]] = []
-        self.measured_norms: dict[str, float] | None = None
+        self._autocast_dtype = settings[AmpConfig].autocast_dtype
 
     # What a subclass overrides.
 
@@ -159,43 +164,24 @@ class Task:
         return self.dist.world_size
 
     @property
-    def phase(self) -> str:
-        return "train" if self.train else "test"
-
-    @property
-    def position(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in POSITION_FIELDS}
-
-    @property
     def where(self) -> float:
         """The share of training that is done: by whole epochs if the data has no length."""
         if self.max_iteration is None:
-            return self.epoch / max(self.settings.num_epochs, 1)
+            return self.epoch / max(self.settings[OptimizerConfig].num_epochs, 1)
         return min(self.iteration / max(self.max_iteration, 1), 1.0)
-
-    @property
-    def step_loss(self) -> float:
-        """The latest step's loss, over its batches so far; from `on_backward`, on all ranks."""
-        if self.train and self.loss_over_ranks is not None:
-            return self.loss_over_ranks
-        total = weight = 0.0
-        for batch in self.step_batches:
-            if batch.numbers is not None and batch.weight:
-                total += self.readings.arrived(batch.numbers)[0] * batch.weight
-                weight += batch.weight
-        return total / weight if weight else math.nan
 
     @property
     def grad_norms(self) -> Mapping[str, float]:
         """The norm of each parameter's gradient, by name. For `on_backward`."""
-        if self.measured_norms is None:
-            self.measured_norms = measure_gradients(self.trained_parameters, self.readings)
-        return self.measured_norms
+        step = self.run_state.step
+        if step.grad_norms is None:
+            step.grad_norms = measure_gradients(self.trained_parameters, step.readings)
+        return step.grad_norms
 
     # What the engine and the diagnosis share.
 
     def autocast(self, *, cache_enabled: bool | None = None) -> AbstractContextManager[object]:
-        if (dtype := self.settings.autocast_dtype) is None:
+        if (dtype := self._autocast_dtype) is None:
             return _NO_AUTOCAST
         return torch.autocast(self.device.type, dtype, cache_enabled=cache_enabled)
 
@@ -219,26 +205,12 @@ class Task:
             for meter in meters.values():
                 meter.update(output, target)
 
-    def note_loss(self, batch: LastBatch, loss: Tensor) -> None:
-        batch.loss = loss = loss.detach()
-        batch.numbers = self.readings.later([loss, *batch.loss_parts.values()])
-
-    def scaled(self, loss: Tensor, weight: float, total_weight: float) -> Tensor:
-        """A batch's loss as its share of the step's, times the loss scale."""
-        if self.loss_scale is not None:
-            loss = loss.to(torch.promote_types(loss.dtype, torch.float32)) * self.loss_scale
-        return loss if weight == total_weight else loss / (total_weight / weight)
+    def root_modules(self) -> list[nn.Module]:
+        """The model, and the loss if it is a module."""
+        return [root for root in (self.base_model, self.loss) if isinstance(root, nn.Module)]
 
     def list_parameters(self) -> None:
-        """Name the model's parameters, the loss's, and any others that the optimizer has."""
-        named = {p: plain_name(name) for name, p in self.base_model.named_parameters()}
-        if isinstance(self.loss, nn.Module):
-            for name, parameter in self.loss.named_parameters("loss"):
-                named.setdefault(parameter, name)
-        for index, group in enumerate(self.optimizer.param_groups):
-            for position, parameter in enumerate(group["params"]):
-                named.setdefault(parameter, f"param_groups[{index}][{position}]")
-        self.trained_parameters = [(name, parameter) for parameter, name in named.items()]
+        self.run_state.optimization.list_parameters(self.base_model, self.loss)
 
     # What a hook asks for.
 
@@ -255,7 +227,7 @@ class Task:
 
     def save_checkpoint(self) -> None:
         """Save at the next safe point."""
-        self.checkpoint_requested = True
+        self.run_state.save_requested = True
 
     def stop(self, reason: str = "a hook asked for it") -> None:
         """End the run cleanly at the next safe point."""

@@ -23,6 +23,7 @@ from hookreg.core.incident import Incident
 from hookreg.core.jsonl import jsonable
 from hookreg.core.modules import named_buffers, named_modules
 from hookreg.core.portable import portable
+from hookreg.core.state.step import Step
 from hookreg.core.task import Task
 from hookreg.core.tensor_files import CorruptFile, read_tensors
 from hookreg.core.weights import describe, load_weights, misfits, plain_state_dict
@@ -136,7 +137,8 @@ def load_dump(task: Task, dump: dict[str, Any]) -> None:
     for name, parameter in task.trained_parameters:
         parameter.requires_grad_(name not in dump["frozen"])
         parameter.grad = None
-    vars(task).update(dump["position"], dist=Alone(*dump["rank"]))
-    task.step_batches = [LastBatch(**batch) for batch in dump["batches"]]
+    task.run_state.progress.load_state_dict(dump["position"])
+    task.loss_scale, task.dist = dump["position"]["loss_scale"], Alone(*dump["rank"])
+    task.run_state.step = Step(task.readings, [LastBatch(**batch) for batch in dump["batches"]])
     for batch in task.step_batches:
         batch.sample = to_device(batch.sample, task.device)

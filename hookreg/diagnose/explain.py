@@ -108,7 +108,7 @@ class _Inquiry:
             return None
 
         with provenance:
-            task.scaled(loss, batch.weight, total_weight).backward()
+            task.run_state.optimization.scale(loss, batch.weight, total_weight).backward()
         origins = {
             name: provenance.origin(parameter.grad)
             for name, parameter in task.trained_parameters

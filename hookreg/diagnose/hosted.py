@@ -13,11 +13,12 @@ from torch import Tensor
 
 from hookreg.core import rng
 from hookreg.core.batch import named_tensors
+from hookreg.core.settings import Host
 from hookreg.core.task import Task
 
 
 class HostedTask(Task):
-    host: str  # its name in messages and in an incident's folder
+    host: Host
 
     @property
     def where(self) -> float:
@@ -31,7 +32,12 @@ class RecordedTask(HostedTask):
     The code between the two is out of reach. Its value and its gradients stand in for it.
     """
 
-    host = "attach"
+    host = Host(
+        "attach",
+        missing_events=dict.fromkeys(
+            ("on_phase_start", "on_phase_end"), "it does not see your loop's epochs"
+        ),
+    )
     can_rerun_loss = False
 
     def forward(self, batch: Any) -> Any:
@@ -82,7 +88,11 @@ class _UsersLoss(torch.autograd.Function):
 class LightningTask(HostedTask):
     """`training_step` is the model and the loss in one."""
 
-    host = "Lightning"
+    host = Host(
+        "Lightning",
+        missing_events={"on_forward": "training_step does not show the model's output"},
+        reads_gradients=True,
+    )
 
     def forward(self, batch: Any) -> None:
         return None
@@ -112,4 +122,4 @@ def _unrecorded(module: Any) -> Iterator[None]:
             vars(part).update(attributes)
 
 
-HOSTED_TASKS: dict[str, type[HostedTask]] = {t.host: t for t in (RecordedTask, LightningTask)}
+HOSTED_TASKS: dict[str, type[HostedTask]] = {t.host.name: t for t in (RecordedTask, LightningTask)}

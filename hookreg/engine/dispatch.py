@@ -2,11 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import copy
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
 
+from hookreg.core.errors import ConfigError
 from hookreg.core.hook import EVENTS, Hook, Stage, handles
 from hookreg.core.log import log
 from hookreg.core.ordering import order_hooks
+from hookreg.core.portable import portable
 from hookreg.core.task import Task
 
 _MODIFY = Stage.MODIFY  # looking up an enum's member takes longer than many a hook
@@ -17,60 +22,112 @@ class Dispatcher:
         self.task = task
         self.firing: Hook | None = None
         self.plan = order_hooks(hooks)
-        self.hooks = [hook for hook in self.plan if task.rank == 0 or not hook.primary_only]
-        # Every rank passes every turn, because the ranks may have to meet after one.
+        self.active = [hook for hook in self.plan if task.rank == 0 or not hook.primary_only]
+        # Every rank passes every turn, because the ranks may have to sync after one.
         self._handlers = {
             event: [
-                (hook, getattr(hook, event) if task.rank == 0 or not hook.primary_only else _pass)
-                for hook in self.plan
-                if handles(hook, event)
+                (hook, self._handler(hook, event), f"the hook {hook.name}, {event}")
+                for hook in self.handling(event)
             ]
             for event in EVENTS
         }
+        local = [hook for hook in self.handling("on_backward") if hook.rank_local]
+        self.last_rank_local = local[-1] if local else None
+        self.may_modify_loss = any(x.stage is _MODIFY for x in self.handling("on_loss_and_meter"))
+        for hook in self.plan:
+            _check_supplied(hook, task)
+
+    def _handler(self, hook: Hook, event: str) -> Any:
+        is_active = self.task.rank == 0 or not hook.primary_only
+        return getattr(hook if is_active else Hook(), event)
+
+    def handling(self, event: str) -> list[Hook]:
+        return [hook for hook in self.plan if handles(hook, event)]
 
     def fire(
-        self, event: str, *arguments: object, is_last: Callable[[Hook], bool] | None = None
+        self, event: str, *arguments: object, stop_after: Callable[[Hook], bool] | None = None
     ) -> None:
-        task = self.task
-        is_timed = task.sections.listeners
-        for hook, handler in self._handlers[event]:
+        task, state = self.task, self.task.run_state
+        sections = state.sections
+        outer, is_timed = sections.detail, sections.listeners
+        for hook, handler, sections.detail in self._handlers[event]:
             self.firing = hook
             try:
                 if is_timed or arguments:
-                    self._call_in_section(hook, handler, arguments)
+                    section = sections.current
+                    sections.enter(f"hook {hook.name}")
+                    handler(task, *arguments)
+                    sections.enter(section)
                 else:
                     handler(task)
             except Exception as error:
-                error.add_note(self.whereabouts(hook, event))
+                error.add_note(self._note(hook, event))
                 raise
             if hook.stage is _MODIFY:
-                task.measured_norms = None
-            if is_last is not None and is_last(hook):
-                return
-
-    def _call_in_section(
-        self, hook: Hook, handler: Callable[..., None], arguments: Sequence[object]
-    ) -> None:
-        sections = self.task.sections
-        outer = sections.current
-        sections.enter(f"hook {hook.name}")
-        handler(self.task, *arguments)
-        sections.enter(outer)
+                state.step.grad_norms = None
+            if stop_after is not None and stop_after(hook):
+                break
+        sections.detail = outer
 
     def fire_exception(self, error: BaseException) -> None:
         """Tell every hook, whatever the others do."""
-        for hook, handler in self._handlers["on_exception"]:
+        for hook, handler, _ in self._handlers["on_exception"]:
             try:
                 handler(self.task, error)
             except (Exception, SystemExit):
                 log.exception("The hook %s failed in on_exception.", hook.name)
 
-    def whereabouts(self, hook: Hook, method: str) -> str:
-        task = self.task
-        return (
-            f"In the hook {hook.name}, {method}, at iteration {task.iteration}, rank {task.rank}."
+    @contextmanager
+    def modifiers_only(self) -> Iterator[None]:
+        """For a further evaluation of a step. Hooks that check or report have seen the first."""
+        everyone = self._handlers
+        self._handlers = everyone | {
+            event: [x for x in everyone[event] if x[0].stage in (Stage.PREPARE, Stage.MODIFY)]
+            for event in ("on_forward", "on_backward")
+        }
+        try:
+            yield
+        finally:
+            self._handlers = everyone
+
+    def states(self, *, shared: bool) -> dict[str, Any]:
+        """By name: of the hooks that have a `checkpoint_entry`, or else of the rest."""
+        return {
+            hook.checkpoint_entry or hook.name: portable(
+                self._call(hook, "state_dict"), f"The hook {hook.name}"
+            )
+            for hook in self.active
+            if handles(hook, "state_dict") and shared == (hook.checkpoint_entry is not None)
+        }
+
+    def load_states(self, shared: Mapping[str, Any], own: Mapping[str, Any]) -> None:
+        for hook in self.active:
+            state = shared.get(hook.checkpoint_entry or "", own.get(hook.name))
+            if state is not None:
+                self._call(hook, "load_state_dict", copy.deepcopy(state))
+
+    def _call(self, hook: Hook, method: str, *arguments: object) -> Any:
+        try:
+            return getattr(hook, method)(*arguments)
+        except Exception as error:
+            error.add_note(self._note(hook, method))
+            raise
+
+    def _note(self, hook: Hook, method: str) -> str:
+        place = f"iteration {self.task.iteration}, rank {self.task.rank}"
+        return f"In the hook {hook.name}, {method}, at {place}."
+
+
+def _check_supplied(hook: Hook, task: Task) -> None:
+    host = task.settings.host
+    if hook.needs_runner and not host.owns_run:
+        raise ConfigError(
+            f"The hook {hook.name} needs test phases, the data or a rollback, which {host.name} "
+            "cannot supply. Use hookreg.run for it."
         )
-
-
-def _pass(*_: object) -> None:
-    pass
+    for event, why in host.missing_events.items():
+        if handles(hook, event) and event not in hook.optional_events:
+            raise ConfigError(
+                f"The hook {hook.name} needs {event}, which {host.name} cannot supply: {why}. If "
+                f"it can do without, list {event} in its optional_events."
+            )

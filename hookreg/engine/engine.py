@@ -1,188 +1,449 @@
-"""The parts of a run put together, its safe points, and the services that hooks see."""
+"""The one engine. A host tells it what has happened, and it fires the hooks and moves the state on.
+
+start
+  begin_phase
+    take_snapshot, begin_step
+      begin_batch, after_forward, after_loss, backward, [end_step], end_batch
+  end_phase, safe_point
+finish, or fail
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
-from typing import Literal
+import copy
+import logging
+import operator
+import time
+import traceback
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 
-from hookreg.core.errors import ConfigError
+from torch import Tensor
+
+from hookreg.core.batch import LastBatch
+from hookreg.core.buffers import BufferSnapshot
+from hookreg.core.errors import ConfigError, TrainingAborted
 from hookreg.core.hook import Hook
+from hookreg.core.incident import Incident
 from hookreg.core.log import log
-from hookreg.core.protocols import Samples
-from hookreg.core.sections import Sections
+from hookreg.core.rng import RandomState, set_state
+from hookreg.core.sections import OTHER
+from hookreg.core.state import FromHooks
+from hookreg.core.state.phase import Phase, add_up
+from hookreg.core.state.step import Snapshot, Step
 from hookreg.core.task import Task
-from hookreg.engine.checkpoints.keeper import CheckpointKeeper
-from hookreg.engine.data import make_feed
-from hookreg.engine.data.indexed import IndexedSamples
+from hookreg.engine import outcome, run_folder
+from hookreg.engine.checkpoints.checkpointer import Checkpointer
+from hookreg.engine.checkpoints.store import CheckpointConfig, FileStore
+from hookreg.engine.control import Control
+from hookreg.engine.data.feed import Feed
 from hookreg.engine.dispatch import Dispatcher
-from hookreg.engine.incidents import IncidentDesk, RollbackRequested
-from hookreg.engine.modes import Modes
-from hookreg.engine.phases import Phases
-from hookreg.engine.plan import Plan
-from hookreg.engine.ranks.agreement import Agreement
-from hookreg.engine.ranks.job import Job
-from hookreg.engine.ranks.replicas import Replicas
-from hookreg.engine.ranks.sharing import LoaderLost
-from hookreg.engine.rewind import rewound
-from hookreg.engine.services import StepServices
+from hookreg.engine.parallel import choose_parallelism
+from hookreg.engine.services import HookServices
 from hookreg.engine.signals import SignalWatch
-from hookreg.engine.steps import Steps
-from hookreg.engine.tally import Tally
-from hookreg.engine.update import GuardedUpdate
 
 
-class Engine(StepServices):
+class Rollback(Exception):
+    """Takes the host out of its phase, to call `Engine.roll_back`."""
+
+    def __init__(self, incident: Incident) -> None:
+        self.incident = incident
+
+
+class Engine:
     def __init__(
         self,
         task: Task,
         hooks: Sequence[Hook],
-        job: Job,
-        signals: SignalWatch,
-        save_config: Callable[[], None],
+        save_config: Callable[[Task], None],
+        *,
+        feeds: Mapping[str, Feed] | None = None,
+        signals: SignalWatch | None = None,
     ) -> None:
-        self.task = task
-        self.job = job
-        self.signals = signals
+        self.task, self.host = task, task.settings.host
+        self.state = state = task.run_state
+        self.progress, self.optimization = state.progress, state.optimization
+        state.from_hooks, state.sections.listeners = FromHooks(), []
         self.hooks = Dispatcher(task, hooks)
-        self.incidents = IncidentDesk(self.hooks)
-        self.agreement = Agreement(task, job, self.incidents, signals)
-        replicas = Replicas(task, self.agreement) if task.world_size > 1 else None
-        self.update = GuardedUpdate(self.hooks, self.incidents, self.agreement, replicas)
-        self.tally = Tally(task, job)
-        self.modes = Modes(task.base_model, task.loss)
-        self.feeds = {"train": make_feed(task, task.train_data, train=True)}
-        if task.test_data is not None:
-            self.feeds["test"] = make_feed(task, task.test_data, train=False)
-        self.plan = Plan(task, self.feeds["train"], job)
-        self.phases = Phases(self)
-        self.steps = Steps(self)
-        self.checkpoints = CheckpointKeeper(self)
-        self.safe_to_save = False
-        self._save_config: Callable[[], None] | None = save_config
-        task.services = self
-        task.stop_reason = None
-        task.hook_meters, task.meter_filters, task.sections = {}, [], Sections()
-        task.ema_model, task.ema_meters = None, {}
-
-    # The services that hooks see.
-
-    def write_checkpoint(self, *, best: bool = False) -> None:
-        if self.safe_to_save:
-            # A hook that comes after the one that asks is promised the file.
-            self.checkpoints.save(best=best, may_lag=self.hooks.firing is self.hooks.plan[-1])
-        else:
-            self.task.save_checkpoint()
-
-    def save_when_finished(self) -> None:
-        self.checkpoints.save_when_finished = True
-
-    def samples(self, split: Literal["train", "test"], *, needed_by: str) -> Samples:
-        return IndexedSamples(self.task, split, needed_by)
-
-    def step_rewound(self) -> AbstractContextManager[None]:
-        # A test step takes no snapshot, and in eval mode needs none.
-        buffers = self.update.buffers
-        if not self.task.train:
-            buffers.take()
-        return rewound(self.task, buffers)
+        self.parallelism = parallelism = choose_parallelism(task)
+        if self.optimization.needs_closure and (
+            parallelism.is_distributed or not self.host.owns_run
+        ):
+            name = type(task.optimizer).__name__
+            raise ConfigError(f"{name} needs a closure, and so hookreg.run and one rank.")
+        parallelism.check_same_plan(self.hooks.plan)
+        self.buffers = BufferSnapshot()
+        self._survey_model()
+        self._save_config: Callable[[Task], None] | None = save_config
+        self._has_started = False
+        self._step_began = 0.0
+        with ExitStack() as resources:
+            requested = state.folder or task.settings[CheckpointConfig].DIR
+            state.folder = resources.enter_context(run_folder.opened(requested, task, parallelism))
+            store = FileStore(state.folder)
+            self.control = Control(self.hooks, parallelism, signals or SignalWatch(), store.paths)
+            self.checkpointer = Checkpointer(
+                self.hooks, parallelism, self.control, store, feeds or {}
+            )
+            state.services = HookServices(task, self.control, self.checkpointer, self.buffers)
+            self._resources: ExitStack | None = resources.pop_all()
 
     # The run.
 
-    def restore(self) -> None:
-        task = self.task
-        self.checkpoints.load()
-        task.max_iteration = self.plan.count_iterations()
-        if task.max_iteration is None and getattr(task.lr_factor, "needs_length", False):
-            raise ConfigError(
-                "OPTIMIZER.lr_schedule needs the length of the run, and the training data has "
-                "none. Set OPTIMIZER.max_iterations."
-            )
-        if self.update.replicas is not None:
-            self.update.replicas.wrap()
+    @property
+    def is_open(self) -> bool:
+        return self._resources is not None
+
+    @property
+    def has_run_a_phase(self) -> bool:
+        return self._save_config is None
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        """For a host that shares the process: log to this run, and end it on any error."""
+        with run_folder.logging_for(self.task):
+            try:
+                yield
+            except BaseException as error:
+                self.fail(error)
+                raise
 
     def start(self) -> None:
-        self.fire("on_start")
-        self.checkpoints.finish_loading()
+        """After the checkpointer has loaded whatever the run resumes from."""
+        self._has_started = True
+        outcome.begin(self.task, self.hooks.plan)
+        self._fire("on_start")
+        with self.checkpointer.resuming():
+            if self.progress.in_phase:
+                self._enter_phase()
         self.safe_point()
+        self._await_step()
 
-    def commit_to_config(self) -> None:
-        """Only when a phase begins is it certain that this config will be used."""
-        if self._save_config is not None and self.job.is_primary:
-            self._save_config()
-        self._save_config = None
-
-    def safe_point(self, *, after_step: bool = False) -> None:
-        """Between steps, where saving and leaving lose nothing.
-
-        After a step, several ranks act on what they agreed during it, and do not meet again.
-        """
-        agreement = self.agreement
-        self.checkpoints.writer.raise_if_failed()
-        if not after_step or (self.job.world_size == 1 and agreement.has_news()):
-            agreement.meet()
-        elif not self.task.train and self.job.world_size > 1:
-            return
-        self.incidents.raise_if_stopped()
-        if agreement.save or (agreement.signal and self.checkpoints.is_unsaved()):
-            self.checkpoints.save()
-            self.incidents.raise_if_stopped()
-        if agreement.signal:
-            self.checkpoints.wait_for_files()
-            log.warning(
-                "Stopped by %s at iteration %d.", agreement.signal.name, self.task.iteration
-            )
-            raise SystemExit(128 + agreement.signal)
+    def safe_point(self, *, sync: bool = True) -> None:
+        """Between steps, where saving and leaving lose nothing."""
+        control, checkpointer = self.control, self.checkpointer
+        checkpointer.writer.raise_if_failed()
+        if sync:
+            control.sync()
+        control.raise_if_aborted()
+        if control.save or (control.signal and checkpointer.is_unsaved()):
+            checkpointer.save()
+            control.raise_if_aborted()
+        if control.signal:
+            checkpointer.wait()
+            log.warning("Stopped by %s at iteration %d.", control.signal.name, self.task.iteration)
+            raise SystemExit(128 + control.signal)
 
     def save_if_unsaved(self) -> None:
-        checkpoints = self.checkpoints
-        if checkpoints.save_when_finished and not checkpoints.frozen and checkpoints.is_unsaved():
+        checkpointer = self.checkpointer
+        if checkpointer.saves_at_end and not checkpointer.frozen and checkpointer.is_unsaved():
             self.task.save_checkpoint()
         self.safe_point()
 
-    @contextmanager
-    def leaving_phase_on_request(self) -> Iterator[None]:
-        try:
-            yield
-        except RollbackRequested as request:
-            self.update.clear_gradients()
-            self.task.accumulating = False
-            self.task.logged.clear()
-            self.checkpoints.roll_back(request.incident)
-        except LoaderLost:
-            had_begun = any(self.job.gather(self.incidents.step_is_open))
-            self.steps.abandon()
-            if self.checkpoints.is_unsaved():
-                self.checkpoints.save(rewound=had_begun)
-
-    def rescue(self) -> None:
-        """After a stop before the update: go back to the start of that step, and save it."""
-        task, checkpoints = self.task, self.checkpoints
-        if not self.incidents.step_is_open or self.incidents.state_is_suspect:
-            return
-        self.steps.abandon()
-        checkpoints.wait_for_files()
-        # A file that is there already is better: its hooks have seen nothing of the bad step.
-        is_new = task.updates > 0 and not checkpoints.folder.path(task.iteration).exists()
-        is_worth_it = (
-            checkpoints.save_when_finished and is_new and not checkpoints.soundness.check()
-        )
-        if all(self.job.gather(is_worth_it)):
-            checkpoints.save(rewound=True)
+    def roll_back(self, incident: Incident) -> None:
+        self.optimization.zero_grad()
+        self.state.logged.clear()
+        with self.checkpointer.rolling_back(incident):
+            if self.progress.in_phase:
+                self._enter_phase()
 
     def finish(self) -> None:
-        if (reason := self.agreement.stop_reason) is not None:
-            log.info("Stopped at iteration %d: %s", self.task.iteration, reason)
-        elif self._save_config is not None:
-            log.info("This run is finished already. To train on, raise its length.")
+        if (reason := self.control.stop_reason) is not None:
+            level = logging.INFO if self.host.owns_run else logging.WARNING
+            log.log(level, "Stopped at iteration %d: %s", self.task.iteration, reason)
         self.save_if_unsaved()
-        self.checkpoints.wait_for_files()
-        self.fire("on_end")
+        self.checkpointer.wait()
+        self._fire("on_end")
         self.safe_point()
+        outcome.record(self.task, stop_reason=self.control.stop_reason)
+        self._close(failed=False)
 
-    def close(self) -> None:
-        self.modes.leave_test()
-        for feed in self.feeds.values():
-            feed.close()
-        if self.update.replicas is not None:
-            self.update.replicas.unwrap()
+    def fail(self, error: BaseException, *, save: bool = False) -> None:
+        """End the run, with any open step undone. `save` says that the state is whole."""
+        if not self.is_open:
+            return
+        try:
+            if self._has_started:
+                self._report_failure(error, save=save)
+        finally:
+            self._close(failed=True)
+
+    def _report_failure(self, error: BaseException, *, save: bool) -> None:
+        control, checkpointer = self.control, self.checkpointer
+        try:
+            checkpointer.writer.wait()
+        except (Exception, KeyboardInterrupt) as failure:
+            log.error("The last checkpoint is not written: %r", failure)
+        self.hooks.fire_exception(error)
+        is_agreed = control.is_agreed(error)
+        try:
+            is_undone = self.undo_step()
+            if (is_undone and is_agreed) or save:
+                checkpointer.rescue(together=is_agreed)
+        except Exception:
+            log.exception("The state before the bad step could not be saved.")
+        if not (is_agreed or isinstance(error, SystemExit | TrainingAborted)):
+            # For the log file. The terminal gets it from whoever catches the error.
+            log.debug("The run failed.\n%s", "".join(traceback.format_exception(error)).rstrip())
+        control.record_unsent()
+        outcome.record(self.task, error=error)
+        if self.host.owns_run and (paths := checkpointer.store.paths()):
+            how = f"To resume, run the same command, with CHECKPOINT.DIR={self.state.folder}"
+            log.warning("Last good checkpoint: %s\n%s", paths[-1], how)
+
+    def _close(self, *, failed: bool) -> None:
+        resources, self._resources = self._resources, None
+        with resources or ExitStack():
+            self.state.phase.leave_eval(self.task.device)
+            self.parallelism.close(failed=failed)
+
+    def _fire(self, event: str) -> None:
+        self.hooks.fire(event)
+        self.control.raise_if_aborted()
+
+    # A phase.
+
+    def begin_phase(self, *, train: bool = True, epoch: int | None = None) -> None:
+        epoch = self.progress.train_phase_idx + 1 if epoch is None else epoch
+        self.progress.begin_phase(train=train, epoch=epoch)
+        self._enter_phase()
+        self.control.sync()  # for what hooks have just asked
+        self.control.raise_if_aborted()
+        self._await_step()
+
+    def _enter_phase(self) -> None:
+        task = self.task
+        # Only now is it certain that this config will be used.
+        if self._save_config is not None and self.parallelism.is_primary:
+            self._save_config(task)
+        self._save_config = None
+        of_hooks = {n: meter for n, (meter, when) in task.hook_meters.items() if task.phase in when}
+        if clashes := of_hooks.keys() & task.meters.keys():
+            raise ConfigError(f"A hook logs {min(clashes)}. Give your meter another name.")
+        self.parallelism.prepare_meters(task.meters | of_hooks)
+        self.state.phase = Phase(task.meters | of_hooks)
+        self.checkpointer.can_save = False
+        if not task.train:
+            self.state.phase.enter_eval(task.root_modules(), task.device)
+        self._fire_between_phases("on_phase_start")
+        self._survey_model()
+
+    def _survey_model(self) -> None:
+        """Between phases, a hook may have changed its parameters and buffers."""
+        self.task.list_parameters()
+        self.buffers.follow(*self.task.root_modules())
+
+    def _fire_between_phases(self, event: str) -> None:
+        if any(hook.reads_checkpoints for hook in self.hooks.handling(event)):
+            self.checkpointer.wait()
+        self._fire(event)
+
+    def end_phase(self) -> None:
+        task, state, parallelism = self.task, self.state, self.parallelism
+        state.sections.enter(OTHER)
+        if state.step.is_open:  # the host has dropped its batches
+            state.step.is_open = state.step.accumulating = False
+            self.optimization.zero_grad()
+        batches = task.batches
+        if not task.train:  # each rank has gone its own way
+            batches = max(parallelism.gather(batches))
+            parallelism.broadcast_buffers()
+        self.progress.end_phase(batches)
+        with state.sections.inside("the meters"):
+            totals = add_up(parallelism.gather(state.phase.totals()))
+            parallelism.combine_meters(state.phase.meters)
+            state.metrics = task.position | state.phase.results(totals)
+        if task.train == (task.test_data is None):
+            self.optimization.step_plateau_scheduler(state.metrics["loss"])
+        # One dict for the length of this event: what hooks log now is among the phase's results.
+        state.logged = state.metrics = state.metrics | state.logged
+        self.checkpointer.can_save = True
+        self._fire_between_phases("on_phase_end")
+        state.logged = {}
+        state.phase.leave_eval(task.device)
+
+    # A step.
+
+    def _await_step(self) -> None:
+        self.state.sections.enter("data")  # and whatever else the host does before its batch
+        self._step_began = time.perf_counter()
+
+    def take_snapshot(self) -> None:
+        """Before the model sees a train step's first batch."""
+        if self.progress.train:
+            self.parallelism.wrap_model()
+            self.buffers.take()
+
+    def begin_step(
+        self, batches: list[LastBatch], weight: float, random: RandomState | None = None
+    ) -> None:
+        """`batches` are those known so far, and `weight` is that of all, or a guess at it.
+
+        `random` is the state from before they were fetched, to go back to if the run ends here.
+        """
+        state, progress = self.state, self.progress
+        before = Snapshot(progress.batches, state.phase.meter_states(), random)
+        state.step = Step(state.step.readings, batches, batches[0], before=before, is_open=True)
+        self.checkpointer.can_save = False
+        if progress.train:
+            if self.optimization.has_new_groups():
+                self.task.list_parameters()
+                self.parallelism.wrap_model()
+            self.optimization.begin_step(progress)
+            state.step.expected_weight = self.parallelism.expected_weight(weight)
+
+    def begin_batch(self, batch: LastBatch) -> None:
+        self.state.step.last_batch = batch
+        self.state.sections.enter("forward")
+
+    def after_forward(self) -> None:
+        self._fire("on_forward")
+        self.state.sections.enter("loss")
+
+    def after_loss(self, loss: Tensor) -> None:
+        task, step, sections = self.task, self.state.step, self.state.sections
+        batch = step.last_batch
+        step.record_loss(loss)
+        if task.meters and not (batch.is_filler or step.vetoes):
+            sections.enter("meters")
+            task.update_meters(task.meters, batch.model_output, batch.target)
+        sections.enter(OTHER)
+        recorded, parts = batch.loss, tuple(batch.loss_parts.values())
+        self._fire("on_loss_and_meter")
+        # A hook may have changed what is to be logged.
+        now = batch.loss_parts.values()
+        is_same = len(now) == len(parts) and all(map(operator.is_, now, parts))
+        is_same = is_same and batch.loss is recorded and not self.hooks.may_modify_loss
+        if batch.loss is not None and not is_same:
+            step.record_loss(batch.loss)
+
+    def backward(self, loss: Tensor, divided_by: int = 1) -> None:
+        """`divided_by` is what the host has divided the batch's mean loss by."""
+        step = self.state.step
+        self.state.sections.enter("backward")
+        # Other ranks wait for this one's gradients, and a loss may have collectives of its own.
+        if not step.vetoes or self.parallelism.is_distributed or self.host.reads_gradients:
+            if weight := step.last_batch.weight:
+                loss = self.optimization.scale(loss, weight * divided_by, step.expected_weight)
+            self.parallelism.backward(loss, step, self.control.take_flags)
+        step.grad_norms = None
+
+    def take_batch(
+        self, batch: LastBatch, loss: Tensor, batches_in_step: int, divided_by: int = 1
+    ) -> None:
+        """All of the above, for a host that gets batches one by one and has computed the loss."""
+        if self.state.step.is_open:
+            self.state.step.batches.append(batch)
+        else:
+            self.begin_step([batch], batch.weight * batches_in_step)
+        self.state.step.last_batch = batch
+        self._fire("on_forward")
+        self.after_loss(loss if divided_by == 1 else loss.detach() * divided_by)
+        self.backward(loss, divided_by)
+
+    def end_step(
+        self,
+        *,
+        evaluate: Callable[[LastBatch], Tensor] | None = None,
+        before_update: Callable[[], object] | None = None,
+    ) -> bool:
+        """Commit the step or skip it, and return which.
+
+        `evaluate` gives a batch's loss again, for an optimizer that needs a closure.
+        """
+        state, step, train = self.state, self.state.step, self.progress.train
+        has_gradients = train and self._check_gradients(step)
+        self.control.raise_if_aborted()
+        commits = not step.vetoes and (has_gradients or not train)
+        step.is_open = False
+        if step.rollback is not None:
+            step.accumulating = False
+            raise Rollback(step.rollback)
+        if not commits:
+            self._undo(step)
+        elif train:
+            if before_update is not None:
+                before_update()
+            state.sections.enter("optimizer")
+            self.optimization.step(evaluate and self._closure(step, evaluate))
+            self.hooks.fire("on_update")
+            self.optimization.step_scheduler()
+        if commits:
+            state.phase.add(step)
+        state.sections.enter(OTHER)
+        self.progress.end_step(updated=commits and train)
+        step.seconds = time.perf_counter() - self._step_began
+        # In a test phase the ranks are at different batches.
+        self.checkpointer.can_save = train or not self.parallelism.is_distributed
+        return commits
+
+    def _check_gradients(self, step: Step) -> bool:
+        """Reduce them, and let the hooks see them. False if no rank had any data."""
+        weight, flags, incidents = self.parallelism.reduce(step, self.control.take_flags)
+        if flags:
+            self.control.apply_flags(flags)
+        if incidents and not step.vetoes:
+            self.control.accept([incident.placed(self.task) for incident in incidents])
+        if weight and not step.vetoes:
+            self.optimization.unscale(step.expected_weight / weight)
+            self.state.sections.enter(OTHER)
+            self.hooks.fire("on_backward", stop_after=self.control.is_vetoed_after)
+        return weight > 0
+
+    def _closure(self, step: Step, evaluate: Callable[[LastBatch], Tensor]) -> Callable[[], float]:
+        known = [step.loss]  # the first value that is asked for is the one that the hooks have seen
+
+        def closure() -> float:
+            if known:
+                return known.pop()
+            self.optimization.zero_grad()
+            last_batch, mean = step.last_batch, 0.0
+            with self.hooks.modifiers_only():
+                for batch in (batch for batch in step.batches if batch.weight):
+                    self.backward(loss := evaluate(copy.copy(batch)))
+                    mean += loss.item() * batch.weight / step.weight
+                self.optimization.unscale()
+                step.last_batch = last_batch
+                self.hooks.fire("on_backward")
+            self.state.sections.enter("optimizer")
+            return mean
+
+        return closure
+
+    def end_batch(self, *, is_new: bool = True) -> None:
+        """`is_new` is False for a batch that ends a second time, now as the last of its step."""
+        step = self.state.step
+        self.state.sections.enter(OTHER)
+        self.progress.count_batches(is_new)
+        step.accumulating = step.is_open
+        self._fire("on_step")
+        if step.accumulating:
+            step.last_batch.model_output = None  # or a step would hold all its outputs at once
+            self.state.sections.enter("data")
+            return
+        self.state.logged.clear()
+        # Several ranks act on what they have agreed during the step, and do not sync again.
+        if self.checkpointer.can_save:
+            self.safe_point(
+                sync=self.control.has_requests() and not self.parallelism.is_distributed
+            )
+        self._await_step()
+
+    def undo_step(self) -> bool:
+        """Go back to the start of the open step, as far as that can be done. False if none is."""
+        step = self.state.step
+        if not step.is_open or step.before is None:
+            return False
+        step.is_open = step.accumulating = False
+        self._undo(step)
+        self.progress.count_batches(step.before.batches - self.progress.batches)
+        if step.before.random is not None:
+            set_state(step.before.random, self.task.device)
+        return True
+
+    def _undo(self, step: Step) -> None:
+        assert step.before is not None
+        self.state.phase.load_meter_states(step.before.meters)
+        if self.progress.train:
+            self.buffers.restore()
+            self.optimization.zero_grad()

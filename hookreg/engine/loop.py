@@ -1,49 +1,165 @@
-"""The training loop."""
+"""hookreg's own loop: the host that fetches the data and runs the model."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import math
+from collections.abc import Mapping
 from functools import partial
 
 import torch
+from torch import Tensor
 
-from hookreg.core.batch import LastBatch
-from hookreg.engine.engine import Engine
-from hookreg.engine.forward import forward, reevaluate
-
-
-def train(engine: Engine) -> None:
-    engine.start()
-    while engine.phases.begin():
-        step = train_step if engine.task.train else test_step
-        with engine.leaving_phase_on_request():
-            for batches in engine.steps.of_phase():
-                step(engine, batches)
-                engine.safe_point(after_step=True)
-            engine.phases.end()
-        engine.safe_point()
-    engine.finish()
+from hookreg.core import rng
+from hookreg.core.batch import LastBatch, map_tensors, own_copy, to_device
+from hookreg.core.log import log
+from hookreg.core.losses import split_loss
+from hookreg.core.sections import OTHER
+from hookreg.core.state.optimization import OptimizerConfig
+from hookreg.engine.data.feed import Feed
+from hookreg.engine.engine import Engine, Rollback
+from hookreg.engine.parallel.flags import LoaderFailed
+from hookreg.engine.parallel.managed import ManagedDataParallel
+from hookreg.engine.parallel.uneven import UnevenInputs
+from hookreg.engine.plan import Plan
+from hookreg.engine.signals import SignalWatch
 
 
-def train_step(engine: Engine, batches: Sequence[LastBatch]) -> None:
-    """One attempt at an update. Its batches, on all ranks, count as one large batch."""
-    update = engine.update
-    update.begin()
-    for batch in batches:
-        loss = forward(engine, batch)
-        update.backward(loss, batch)
-        if batch is batches[-1]:
-            stands = update.settle()
-            if stands:
-                update.apply(partial(reevaluate, engine, batches))
+class Runner:
+    def __init__(self, engine: Engine, feeds: Mapping[str, Feed], signals: SignalWatch) -> None:
+        self.engine, self.task, self.control = engine, engine.task, engine.control
+        self.feeds, self.signals = feeds, signals
+        self.plan = Plan(engine.task, feeds["train"], engine.parallelism)
+        self._step_size = engine.task.settings[OptimizerConfig].accumulate_steps
+        self._evaluate = self._forward if engine.optimization.needs_closure else None
+        self._uneven: UnevenInputs | None = None
+        if isinstance(engine.parallelism, ManagedDataParallel):
+            flags = engine.control.take_flags, engine.control.apply_flags
+            self._uneven = UnevenInputs(feeds["train"], engine.parallelism, *flags)
+
+    def run(self) -> None:
+        engine = self.engine
+        engine.checkpointer.load()
+        engine.progress.max_iteration = self.plan.count_iterations()
+        engine.parallelism.wrap_model()
+        engine.start()
+        while self.task.in_phase or self._begin_phase():
+            try:
+                self._run_phase(self.feeds[self.task.phase])
+            except Rollback as rollback:
+                engine.roll_back(rollback.incident)
+            except LoaderFailed:
+                is_rewound = any(engine.parallelism.gather(engine.undo_step()))
+                if engine.checkpointer.is_unsaved():
+                    engine.checkpointer.save(rewound=is_rewound)
+            engine.safe_point()
+        if not engine.has_run_a_phase and self.control.stop_reason is None:
+            log.info("This run is finished already. To train on, raise its length.")
+        engine.finish()
+
+    def _run_phase(self, feed: Feed) -> None:
+        engine, task = self.engine, self.task
+        if task.train and self._uneven:
+            self._uneven.begin_phase()
+        while not (is_interrupted := self._is_interrupted()):
+            random = rng.torch_state(task.device)
+            if not (batches := self._fetch(feed, random)):
+                break
+            if task.train and task.iteration in engine.progress.passed_over:
+                feed.advance(batches)
+                engine.progress.pass_over(len(batches))
+            elif task.train:
+                self._run_step(feed, batches, random)
             else:
-                update.undo()
-            engine.steps.end_step(stands=stands)
-        engine.steps.end_batch()
+                with torch.no_grad():
+                    self._run_step(feed, batches, random)
+        if not task.train:
+            # Here ranks wait for each other. One that was interrupted brings the end of the run.
+            engine.safe_point()
+        if not is_interrupted:
+            self.plan.end_epoch(feed)
+        elif task.train and self.control.stop_reason is not None:
+            # Saved while still open, so that the run can go on as if it had never stopped.
+            engine.save_if_unsaved()
+            engine.checkpointer.frozen = True
+        engine.end_phase()
 
+    def _run_step(self, feed: Feed, batches: list[LastBatch], random: rng.RandomState) -> None:
+        """One attempt at an update. Its batches, on all ranks, count as one large batch."""
+        engine, task = self.engine, self.task
+        engine.take_snapshot()
+        engine.begin_step(batches, sum([batch.weight for batch in batches]), random)
+        for batch in batches:
+            task.sections.enter("data")
+            if task.device != rng.CPU:
+                batch.sample = to_device(batch.sample, task.device)
+            batch.sample = task.prepare(batch)
+            batch.target = task.batch_target(batch.sample)
+            batch.random = rng.torch_state(task.device)
+            loss = self._forward(batch)
+            engine.after_loss(loss)
+            if task.train:
+                engine.backward(loss)
+            if batch is batches[-1]:
+                engine.end_step(evaluate=self._evaluate)
+                feed.advance(batches)
+            engine.end_batch()
 
-@torch.no_grad()
-def test_step(engine: Engine, batches: Sequence[LastBatch]) -> None:
-    forward(engine, batches[0])
-    engine.steps.end_step(stands=engine.incidents.close_step())
-    engine.steps.end_batch()
+    def _forward(self, batch: LastBatch) -> Tensor:
+        engine, task = self.engine, self.task
+        # A batch that is run many times must be whole each time, whatever the model does to it.
+        whole = partial(map_tensors, torch.clone) if self._evaluate else own_copy
+        sample = whole(batch.sample)
+        engine.begin_batch(batch)
+        with task.autocast():
+            batch.model_output = task.forward(sample)
+            engine.after_forward()
+            try:
+                result = task.compute_loss(batch.model_output, sample)
+            except Exception:
+                # A loss such as BCELoss raises on the very output that the step is skipped for.
+                if not task.services.step_is_vetoed():
+                    raise
+                return torch.tensor(math.nan)
+            loss, batch.loss_parts = split_loss(result)
+        return loss
+
+    def _begin_phase(self) -> bool:
+        """False when there is none left."""
+        try:
+            phase = self.plan.next_phase() if self.control.stop_reason is None else None
+        except Exception:
+            # The signal may have killed the loader's workers.
+            if self.signals.received and not self._uneven:
+                self.engine.safe_point()
+            raise
+        if phase is not None:
+            self.engine.begin_phase(train=phase == "train", epoch=self.feeds["train"].epoch)
+        return phase is not None
+
+    def _is_interrupted(self) -> bool:
+        if self.task.train:
+            return self.control.stop_reason is not None or self.plan.train_phase_is_over()
+        return self.signals.received is not None or self.control.wants_to_abort()
+
+    def _fetch(self, feed: Feed, random: rng.RandomState) -> list[LastBatch]:
+        """A step's batches together, so that their weights are known."""
+        task, loader_failed = self.task, False
+        task.sections.enter("data")
+        try:
+            batches = feed.take(self._step_size if task.train else 1)
+        except Exception:
+            if not self.signals.received:
+                raise
+            batches, loader_failed = [], task.train  # the signal has killed its workers
+        task.sections.enter(OTHER)
+        for batch in batches:
+            batch.weight = float(task.batch_weight(batch.sample))
+        try:
+            if task.train and self._uneven:
+                return self._uneven.balance(batches, loader_failed=loader_failed)
+            if loader_failed:
+                raise LoaderFailed
+        except LoaderFailed:
+            rng.set_state(random, task.device)
+            raise
+        return batches

@@ -1,4 +1,4 @@
-"""What a run folder says of its latest launch: the hooks that it had, and how it ended."""
+"""What a run folder says of its latest launch: its hooks, its incidents, and how it ended."""
 
 from __future__ import annotations
 
@@ -12,7 +12,8 @@ from typing import Any
 from hookreg.core.errors import TrainingAborted
 from hookreg.core.files import replacing
 from hookreg.core.hook import Hook, names_by_event
-from hookreg.core.jsonl import jsonable
+from hookreg.core.incident import Incident
+from hookreg.core.jsonl import append_line, jsonable
 from hookreg.core.task import Task
 
 FILE = "outcome.json"  # a kill leaves none
@@ -30,6 +31,10 @@ def record(
     if _is_recorded(task):
         position = {"iteration": task.iteration, "metrics": task.metrics}
         _write(task.checkpoint_folder / FILE, _describe(error, stop_reason) | position)
+
+
+def write_incident(task: Task, incident: Incident) -> None:
+    append_line(task.checkpoint_folder / "incidents.jsonl", incident.record(), durable=True)
 
 
 def _write(path: Path, content: dict[str, Any]) -> None:

@@ -68,8 +68,9 @@ class _Contained(TorchDispatchMode):
 @contextmanager
 def _attributes_preserved(task: Task) -> Iterator[None]:
     """Modules also keep counters, caches and generators in plain attributes."""
-    roots = [root for root in (task.base_model, task.loss) if isinstance(root, nn.Module)]
-    originals = {module: dict(vars(module)) for root in roots for module in root.modules()}
+    originals = {
+        module: dict(vars(module)) for root in task.root_modules() for module in root.modules()
+    }
     generators = {}
     for module, attributes in originals.items():
         for name in attributes.keys() - MODULE_INTERNALS:

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import logging
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext, suppress
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from contextvars import ContextVar
 from datetime import datetime
 from itertools import count
 from pathlib import Path
@@ -14,11 +15,53 @@ from filelock import FileLock, Timeout
 
 from hookreg.core.errors import ConfigError
 from hookreg.core.log import as_plain_text, log
-from hookreg.engine.ranks.job import Job
+from hookreg.core.task import Task
+from hookreg.engine.parallel.base import Parallelism
+
+# Several runs may be open in one process. A log takes what is said while its run is this one.
+_speaker: ContextVar[Task | None] = ContextVar("speaker", default=None)
+_in_use: set[Path] = set()
 
 
 @contextmanager
-def claim(requested: Path | None) -> Iterator[Path]:
+def opened(requested: Path | None, task: Task, parallelism: Parallelism) -> Iterator[Path]:
+    """Rank 0 claims the folder, and tells the others."""
+    owns_run, chosen = task.settings.host.owns_run, requested
+    if not owns_run and requested is not None and requested.resolve() in _in_use:
+        subfolders = (requested / str(number) for number in count(2))
+        chosen = next(folder for folder in subfolders if folder.resolve() not in _in_use)
+    with ExitStack() as stack:
+        claimed = stack.enter_context(_claim(chosen)) if parallelism.is_primary else None
+        folder = parallelism.broadcast(claimed)
+        if folder is None or not folder.is_dir():
+            raise ConfigError(f"Rank {task.rank} cannot see {folder}. All nodes must share it.")
+        _in_use.add(folder.resolve())
+        stack.callback(_in_use.discard, folder.resolve())
+        stack.enter_context(_logging_to(folder, task))
+        with logging_for(None if owns_run else task):
+            log.info("Run folder: %s", folder)
+            if chosen != requested:
+                log.warning(
+                    "Another attached model has %s, so this one writes to %s.", requested, chosen
+                )
+            if parallelism.is_distributed:
+                log.info("This is rank %d of %d, on %s.", task.rank, task.world_size, task.device)
+            for notice in task.notices:
+                log.warning("Notice: %s", notice)
+        yield folder
+
+
+@contextmanager
+def logging_for(task: Task | None) -> Iterator[None]:
+    token = _speaker.set(task)
+    try:
+        yield
+    finally:
+        _speaker.reset(token)
+
+
+@contextmanager
+def _claim(requested: Path | None) -> Iterator[Path]:
     """Create the folder and hold its lock, which the system frees even after a kill."""
     try:
         folder = (requested or _new_folder()).absolute()
@@ -36,16 +79,6 @@ def claim(requested: Path | None) -> Iterator[Path]:
         yield folder
     finally:
         lock.release()
-
-
-@contextmanager
-def shared(requested: Path | None, job: Job) -> Iterator[Path]:
-    """Rank 0 claims it, and tells the others."""
-    with claim(requested) if job.is_primary else nullcontext() as claimed:
-        folder = job.value_of(0, claimed)
-        if folder is None or not folder.is_dir():
-            raise ConfigError(f"Rank {job.rank} cannot see {folder}. All nodes must share it.")
-        yield folder
 
 
 def _new_folder() -> Path:
@@ -80,17 +113,13 @@ _settings_before: list[tuple[int, bool, bool]] = []
 
 
 @contextmanager
-def logging_to(
-    folder: Path,
-    rank: int,
-    terminal_level: int = logging.INFO,
-    is_ours: Callable[[logging.LogRecord], bool] = bool,
-) -> Iterator[None]:
-    """Only rank 0 speaks on the terminal."""
+def _logging_to(folder: Path, task: Task) -> Iterator[None]:
+    """Only rank 0 speaks on the terminal, and under another's loop only to warn."""
+    rank, owns_run = task.rank, task.settings.host.owns_run
     path = folder / (f"log.rank{rank}.txt" if rank else "log.txt")
     file = logging.FileHandler(path, encoding="utf-8", errors="backslashreplace")
     file.setFormatter(_PlainText("%(asctime)s %(levelname)s %(message)s"))
-    terminal = _Terminal(terminal_level)
+    terminal = _Terminal(logging.INFO if owns_run else logging.WARNING)
     terminal.setFormatter(_PlainText())
     # A user's logging config may have switched off the loggers that existed before it. A stack,
     # so that of several runs, whichever ends last puts back what the first has found.
@@ -98,7 +127,7 @@ def logging_to(
     log.setLevel(logging.DEBUG)
     log.propagate = log.disabled = False
     for handler in (file, terminal) if rank == 0 else (file,):
-        handler.addFilter(is_ours)
+        handler.addFilter(lambda _: _speaker.get() is (None if owns_run else task))
         log.addHandler(handler)
     try:
         yield

@@ -1,28 +1,55 @@
-"""What every engine does for hooks in the same way, whoever runs the loop."""
+"""What the engine's parts do for hooks, as `task.services`."""
 
 from __future__ import annotations
 
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import Literal
+
+from hookreg.core.buffers import BufferSnapshot
 from hookreg.core.incident import Incident
-from hookreg.engine.dispatch import Dispatcher
-from hookreg.engine.incidents import IncidentDesk
+from hookreg.core.protocols import Samples
+from hookreg.core.task import Task
+from hookreg.engine.checkpoints.checkpointer import Checkpointer
+from hookreg.engine.control import Control
+from hookreg.engine.data.indexed import IndexedSamples
+from hookreg.engine.data.sampling import Loading
+from hookreg.engine.rewind import rewound
 
 
-class StepServices:
-    hooks: Dispatcher
-    incidents: IncidentDesk
+@dataclass
+class HookServices:
+    task: Task
+    control: Control
+    checkpointer: Checkpointer
+    buffers: BufferSnapshot
 
     def report(self, incident: Incident) -> None:
-        self.incidents.report(incident)
+        self.control.report(incident)
+
+    def write_checkpoint(self, *, best: bool = False) -> None:
+        self.checkpointer.save_for_hook(best=best)
+
+    def save_when_finished(self) -> None:
+        self.checkpointer.saves_at_end = True
 
     def step_is_open(self) -> bool:
-        return self.incidents.step_is_open
+        return self.task.run_state.step.is_open
 
     def step_is_vetoed(self) -> bool:
-        return self.incidents.vetoed()
+        step = self.task.run_state.step
+        return (step.is_open and step.vetoes > 0) or self.control.abort is not None
 
     def skip_step(self) -> None:
-        self.incidents.skip_step()
+        self.control.skip_step()
 
-    def fire(self, event: str) -> None:
-        self.hooks.fire(event)
-        self.incidents.raise_if_stopped()
+    def step_rewound(self) -> AbstractContextManager[None]:
+        if not self.task.train:  # a test step takes no snapshot, and in eval mode needs none
+            self.buffers.take()
+        return rewound(self.task, self.buffers)
+
+    def batch_size(self, split: Literal["train", "test"]) -> int:
+        return Loading.of(self.task, train=split == "train").batch_size
+
+    def samples(self, split: Literal["train", "test"], *, needed_by: str) -> Samples:
+        return IndexedSamples(self.task, split, needed_by)

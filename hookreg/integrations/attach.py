@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
-from functools import partial
 from typing import Any, Self
 
 import torch
@@ -23,14 +22,14 @@ from hookreg.core.hook import Hook
 from hookreg.core.log import log
 from hookreg.core.losses import split_loss
 from hookreg.core.modules import unwrap
+from hookreg.core.state.optimization import AmpConfig, OptimizerConfig
 from hookreg.core.task import Task
 from hookreg.diagnose.alarms import Alarms
 from hookreg.diagnose.hosted import RecordedTask
-from hookreg.engine.hosted import saving
-from hookreg.engine.hosted.engine import HostedEngine, check_needs
+from hookreg.engine.engine import Engine
+from hookreg.engine.run_folder import logging_for
 from hookreg.integrations.calls import CallRecorder
 
-_LACKING = dict.fromkeys(("on_phase_start", "on_phase_end"), "it does not see your loop's epochs")
 _attached: list[Attachment] = []
 
 
@@ -49,12 +48,11 @@ def attach(
     """
     cfg = as_config(overrides)
     task, plan = hosted_task(RecordedTask, cfg, model, optimizer, scheduler=scheduler, hooks=hooks)
-    check_needs(plan, "attach", _LACKING)
     # A notebook's cell that is run again.
     for earlier in [run for run in _attached if run.task.base_model is unwrap(model)]:
         if _trained_by(earlier.task.optimizer) & _trained_by(optimizer):
             earlier.close()
-    return Attachment(HostedEngine(task, plan, state, partial(save_config, task)))
+    return Attachment(Engine(task, plan, save_config), state)
 
 
 def _trained_by(optimizer: Optimizer) -> set[Tensor]:
@@ -66,7 +64,7 @@ class _StopRequested(BaseException):
 
 
 class Attachment:
-    def __init__(self, engine: HostedEngine) -> None:
+    def __init__(self, engine: Engine, state: Mapping[str, Any] | None) -> None:
         self._engine = engine
         self.task: Task = engine.task
         self.skipped = False
@@ -75,8 +73,14 @@ class Attachment:
         self._held: dict[nn.Parameter, Tensor | None] | None = None
         replicas = (m for m in self.task.model.modules() if isinstance(m, DistributedDataParallel))
         self._ddp = next(replicas, None)
-        with engine.closing_on_failure():
-            engine.begin_phase()
+        self._step_size = self.task.settings[OptimizerConfig].accumulate_steps
+        with engine.running():
+            engine.checkpointer.load_from_host(state)
+            engine.start()
+            if not self.task.in_phase:
+                engine.begin_phase()
+            engine.checkpointer.mark_saved()  # until there is a step to save
+            engine.take_snapshot()
         self._alarms = Alarms(self.task.readings, self.task.base_model)
         self._recorder = CallRecorder(self.task, self._before_call)
         _attached.append(self)
@@ -90,9 +94,10 @@ class Attachment:
             self.close()
             return error is not None and error.args[0] is self
         if self._engine.is_open:
-            self._mend_statistics()
+            self._restore_statistics()
         # It came from the loop and not from an update, so the state is whole.
-        self._engine.fail(error, save=isinstance(error, TrainingAborted | KeyboardInterrupt))
+        with logging_for(self.task):
+            self._engine.fail(error, save=isinstance(error, TrainingAborted | KeyboardInterrupt))
         self._detach()
         return False
 
@@ -113,14 +118,12 @@ class Attachment:
         if not engine.is_open:
             raise RuntimeError("This run has ended. Attach again to train on.")
         try:
-            with engine.closing_on_failure(), self._recorder.own_step() as calls:
+            with engine.running(), self._recorder.own_step() as calls:
                 updated = self._step(loss, weight, calls)
         except BaseException:
             self._detach()
             raise
-        if engine.agreement.stop_reason is not None:
-            with engine.speaking():
-                log.warning("Stopped at iteration %d: %s", self.task.iteration, self.stop_reason)
+        if engine.control.stop_reason is not None:
             self.close()
             if self._is_in_block:
                 raise _StopRequested(self)
@@ -128,22 +131,22 @@ class Attachment:
 
     @property
     def stop_reason(self) -> str | None:
-        return self._engine.agreement.stop_reason
+        return self._engine.control.stop_reason
 
     def state_dict(self) -> dict[str, Any]:
         """The counters and the hooks' state, such as the loss scale and the averaged model."""
-        return saving.capture(self._engine.hooks)
+        return self._engine.checkpointer.state.capture_for_host(all_ranks=False)
 
     def close(self) -> None:
         """What leaving the block does. Batches that are left over make a last, short step."""
         engine = self._engine
         try:
             if engine.is_open:
-                with engine.closing_on_failure(), self._recorder.own_step():
-                    if engine.step_is_open():
-                        self._settle_leftovers()
+                with engine.running(), self._recorder.own_step():
+                    if engine.state.step.is_open:
+                        self._end_short_step()
                     else:
-                        self._mend_statistics()
+                        self._restore_statistics()
                     if self.task.batches:
                         engine.end_phase()
                     engine.finish()
@@ -151,25 +154,25 @@ class Attachment:
             self._detach()
 
     def _before_call(self) -> None:
-        if not self._engine.step_is_open():
-            self._mend_statistics()
-            self._engine.update.buffers.take()
+        if not self._engine.state.step.is_open:
+            self._restore_statistics()
+            self._engine.take_snapshot()
             self._has_snapshot = True
 
-    def _mend_statistics(self) -> None:
+    def _restore_statistics(self) -> None:
         """After calls that were for no step of this model, and so that no guard has seen."""
         if not self._has_snapshot:
             return
         self._alarms.watch_statistics()
         if (incident := self._alarms.check()) is not None:
-            self._engine.update.buffers.restore()
+            self._engine.buffers.restore()
             incident.message += "\nA call that was for no step of this model did it, and is undone."
-            with self._engine.speaking():
+            with logging_for(self.task):
                 self.task.report(incident)
 
     def _ends_step(self) -> bool:
-        so_far = len(self.task.step_batches) if self._engine.step_is_open() else 0
-        return so_far + 1 >= self.task.settings.accumulate_steps
+        so_far = len(self.task.step_batches) if self._engine.state.step.is_open else 0
+        return so_far + 1 >= self._step_size
 
     def _step(self, result: Any, weight: float | Tensor | None, calls: list[Any]) -> bool:
         engine, task = self._engine, self.task
@@ -178,22 +181,18 @@ class Attachment:
             raise ConfigError("step takes the loss with its graph: not detached or under no_grad.")
         batch = self._as_batch(loss, weight, calls)
         batch.loss_parts = parts
-        if (
-            task.settings.autocast_dtype
-            and not self._has_run
-            and calls
-            and not calls[-1]["autocast"]
-        ):
+        is_cast = self._has_run or not calls or calls[-1]["autocast"]
+        if not is_cast and task.settings[AmpConfig].autocast_dtype:
             log.warning("Notice: AMP.dtype casts only what runs inside `with run.forward():`.")
         self._has_run = True
-        if loss.is_cpu or task.world_size > 1:  # where guards look before the backward pass
+        if loss.is_cpu or self._ddp is not None:  # where guards look before the backward pass
             self._trace_if_broken(loss, batch)
         ends_step = self._ends_step()
         self._take_back_gradients()
         with torch.autocast(task.device.type, enabled=False):
-            engine.take_batch(batch, loss, task.settings.accumulate_steps)
+            engine.take_batch(batch, loss, self._step_size)
             _keep_calls_with_gradient(batch)
-            updated = ends_step and engine.settle()
+            updated = ends_step and engine.end_step()
             self.skipped = ends_step and not updated
             engine.end_batch()
         if not ends_step:
@@ -201,7 +200,7 @@ class Attachment:
         elif self._has_snapshot:
             self._has_snapshot = False
         else:  # the loop goes around the model's __call__, so this is the last chance
-            engine.update.buffers.take()
+            engine.take_snapshot()
         return updated
 
     def _as_batch(self, loss: Tensor, weight: float | Tensor | None, calls: list[Any]) -> LastBatch:
@@ -239,17 +238,11 @@ class Attachment:
             parameter.grad = gradient
         self._held = None
 
-    def _settle_leftovers(self) -> None:
-        task = self.task
+    def _end_short_step(self) -> None:
         self._take_back_gradients()
-        for _, parameter in task.trained_parameters if task.world_size > 1 else ():
-            if parameter.requires_grad:  # `forward` may have kept DDP from doing it
-                own = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
-                if task.dist.all_reduce(torch.tensor(int(parameter.grad is not None))):
-                    parameter.grad = task.dist.all_reduce(own, "mean")
-        self.skipped = not self._engine.settle()
-        task.batches -= 1  # its last batch ends a second time, now as the end of a step
-        self._engine.end_batch()
+        self._engine.parallelism.all_reduce_gradients()
+        self.skipped = not self._engine.end_step()
+        self._engine.end_batch(is_new=False)
 
     def _detach(self) -> None:
         self._recorder.remove()

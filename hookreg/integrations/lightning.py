@@ -27,12 +27,11 @@ from hookreg.core.errors import ConfigError
 from hookreg.core.hook import Hook
 from hookreg.core.task import Task
 from hookreg.diagnose.hosted import LightningTask
-from hookreg.engine.hosted import saving
-from hookreg.engine.hosted.engine import HostedEngine, check_needs
+from hookreg.engine.engine import Engine
+from hookreg.engine.run_folder import logging_for
 
 __all__ = ["Guards"]
 
-_LACKING = {"on_forward": "training_step does not show the model's output"}
 _PRECISIONS = (Precision, plugins.MixedPrecision, plugins.DoublePrecision, plugins.HalfPrecision)
 _MIXED = {"16-mixed": "fp16", "bf16-mixed": "bf16"}
 
@@ -74,15 +73,16 @@ class Guards(Callback):
             trainer.optimizers[0],
             hooks=self._hooks,
         )
-        check_needs(plan, "Lightning", _LACKING)
         if task.max_iteration is None and trainer.num_training_batches != float("inf"):
             steps = trainer.estimated_stepping_batches
-            task.max_iteration = int(steps) if 0 < steps < float("inf") else None
+            task.run_state.progress.max_iteration = int(steps) if 0 < steps < float("inf") else None
         self.task = task
-        engine = HostedEngine(task, plan, state, partial(save_config, task))
+        engine = Engine(task, plan, save_config)
+        with engine.running():
+            engine.checkpointer.load_from_host(state)
+            engine.start()
         self._plugin = _GuardedPrecision(trainer.precision_plugin, engine)
         trainer.strategy.precision_plugin = self._plugin
-        self._has_phase = False
 
     def _config_for(self, trainer: Trainer) -> DictConfig:
         cfg = self._cfg.copy()
@@ -102,9 +102,10 @@ class Guards(Callback):
     ) -> None:
         assert self._plugin is not None
         engine = self._plugin.engine
-        if not self._has_phase:  # here, because a resume in mid-epoch skips the epoch's start
-            self._has_phase = True
-            with engine.speaking():
+        if batch_idx == 0 and engine.task.batches:  # it was saved just before an epoch's end
+            self.on_train_epoch_end(trainer, pl_module)
+        if not engine.task.in_phase:  # here, because a resume in mid-epoch skips the epoch's start
+            with engine.running():
                 engine.begin_phase()
         takes_index = is_param_in_hook_signature(pl_module.training_step, "batch_idx", min_args=2)
         weight = (count_samples(batch) or 1) if self._weight is None else self._weight(batch)
@@ -115,28 +116,29 @@ class Guards(Callback):
         assert self._plugin is not None
         self._plugin.end_batch()
         self._plugin.release_schedulers()
-        trainer.should_stop |= self._plugin.engine.agreement.stop_reason is not None
+        trainer.should_stop |= self._plugin.engine.control.stop_reason is not None
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if self._plugin is not None and self._has_phase:
-            self._has_phase, engine = False, self._plugin.engine
-            with engine.speaking():
+        if self._plugin is not None and (engine := self._plugin.engine).task.in_phase:
+            with engine.running():
                 engine.end_phase()
-                engine.safe_point(meet=True)
-            trainer.should_stop |= engine.agreement.stop_reason is not None
+                engine.safe_point()
+            trainer.should_stop |= engine.control.stop_reason is not None
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._plugin is not None:
-            with self._plugin.engine.speaking():
-                self._plugin.engine.finish()
-            self._state = self.state_dict()
+            engine = self._plugin.engine
+            with engine.running():
+                engine.finish()
+            self._state = engine.checkpointer.state.capture_for_host(all_ranks=True)
             self._hand_back(trainer)
 
     def on_exception(
         self, trainer: Trainer, pl_module: LightningModule, exception: BaseException
     ) -> None:
         if self._plugin is not None:
-            self._plugin.engine.fail(exception)
+            with logging_for(self.task):
+                self._plugin.engine.fail(exception)
             self._hand_back(trainer)
 
     def _hand_back(self, trainer: Trainer) -> None:
@@ -147,7 +149,15 @@ class Guards(Callback):
     def state_dict(self) -> dict[str, Any]:
         if self._plugin is None:
             return dict(self._state or {})
-        return saving.capture(self._plugin.engine.hooks)
+        return self._plugin.engine.checkpointer.state.capture_for_host(all_ranks=False)
+
+    def on_save_checkpoint(
+        self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
+    ) -> None:
+        """Unlike `state_dict`, this is sure to be called on all ranks."""
+        if self._plugin is not None and "callbacks" in checkpoint:
+            state = self._plugin.engine.checkpointer.state.capture_for_host(all_ranks=True)
+            checkpoint["callbacks"][self.state_key] = state
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self._state = state_dict
@@ -179,7 +189,7 @@ def _check_trainer(trainer: Trainer, module: LightningModule) -> None:
 class _GuardedPrecision(Precision):
     """It leaves casting to the plugin that it replaces, and that one's scaler unused."""
 
-    def __init__(self, replaced: Precision, engine: HostedEngine) -> None:
+    def __init__(self, replaced: Precision, engine: Engine) -> None:
         self.replaced = replaced
         self.precision = replaced.precision
         self.engine = engine
@@ -198,8 +208,8 @@ class _GuardedPrecision(Precision):
     @contextmanager
     def train_step_context(self) -> Iterator[None]:
         engine = self.engine
-        if not engine.step_is_open():
-            engine.update.buffers.take()
+        if not engine.state.step.is_open:
+            engine.take_snapshot()
         self.batch.random = rng.torch_state(engine.task.device)
         engine.task.sections.enter("forward")
         with self.forward_context():
@@ -207,7 +217,7 @@ class _GuardedPrecision(Precision):
 
     def backward(self, tensor: Tensor, model: LightningModule, *_: Any, **__: Any) -> None:
         batches = model.trainer.accumulate_grad_batches
-        with self.engine.speaking():
+        with self.engine.running():
             self.engine.take_batch(self.batch, tensor, batches, divided_by=batches)
         self._has_run = True
 
@@ -215,10 +225,12 @@ class _GuardedPrecision(Precision):
         self, optimizer: Optimizer, model: LightningModule, closure: Callable[[], Any], **_: Any
     ) -> Any:
         result = closure()
-        with self.engine.speaking():
+        with self.engine.running():
             # Lightning's on_before_optimizer_step and clipping, on gradients that have passed.
-            last_look = partial(self._after_closure, model, optimizer)
-            if not (self.engine.step_is_open() and self.engine.settle(before_update=last_look)):
+            before_update = partial(self._after_closure, model, optimizer)
+            if not (
+                self.engine.state.step.is_open and self.engine.end_step(before_update=before_update)
+            ):
                 self._hold_schedulers(model.trainer)
         self.end_batch()
         return result
@@ -226,7 +238,7 @@ class _GuardedPrecision(Precision):
     def end_batch(self) -> None:
         if self._has_run:
             self._has_run = False
-            with self.engine.speaking():
+            with self.engine.running():
                 self.engine.end_batch()
 
     def _hold_schedulers(self, trainer: Trainer) -> None:

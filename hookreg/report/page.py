@@ -17,7 +17,7 @@ from hookreg.config.notices import changed_keys
 from hookreg.core.errors import ConfigError
 from hookreg.core.files import replacing
 from hookreg.core.jsonl import read_json
-from hookreg.core.task import POSITION_FIELDS
+from hookreg.core.state.progress import POSITION_FIELDS
 from hookreg.report.curves import draw
 from hookreg.report.records import JsonLines, Series, joined, outcome_of, series_of
 from hookreg.report.samples import pictures_of

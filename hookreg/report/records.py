@@ -14,7 +14,7 @@ from filelock import FileLock, Timeout
 from numpy.typing import NDArray
 
 from hookreg.core.jsonl import read_json
-from hookreg.core.task import POSITION_FIELDS
+from hookreg.core.state.progress import POSITION_FIELDS
 
 Series = tuple[NDArray[np.float64], NDArray[np.float64]]
 Record = dict[str, Any]

@@ -22,10 +22,10 @@ class BackgroundWriter:
         self._writing: Future[None] | None = None
 
     def write(
-        self, write: Callable[[dict[str, Any]], None], state: dict[str, Any], *, may_lag: bool
+        self, write: Callable[[dict[str, Any]], None], state: dict[str, Any], *, in_background: bool
     ) -> None:
         self.wait()
-        if not may_lag or _size(state) < LARGE_BYTES:
+        if not in_background or _size(state) < LARGE_BYTES:
             write(state)
             return
         # Its tensors are the live ones. A deep copy keeps those that are tied as one.

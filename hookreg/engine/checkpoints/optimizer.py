@@ -7,6 +7,7 @@ the settings as they were when the objects were new, and a difference from those
 from __future__ import annotations
 
 import copy
+from collections.abc import Mapping
 from typing import Any
 
 from hookreg.core.errors import ConfigError
@@ -55,13 +56,13 @@ class OptimizerState:
             for group in self.task.optimizer.param_groups
         ]
 
-    def add_groups(self, state: dict[str, Any]) -> None:
+    def add_groups(self, state: Mapping[str, Any]) -> None:
         """Those that a hook added during the run, and has not added again."""
         optimizer, parameters = self.task.optimizer, dict(self.task.trained_parameters)
         for names in state["parameter_names"][len(optimizer.param_groups) :]:
             optimizer.add_param_group({"params": [parameters[name] for name in names]})
 
-    def restore(self, state: dict[str, Any]) -> list[str]:
+    def restore(self, state: Mapping[str, Any]) -> list[str]:
         """Returns the changes that were applied."""
         old = state["as_built"]
         if self._already_stepped:

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from hookreg.engine.tally import add_up
+from hookreg.core.state.phase import add_up
 
 Part = dict[str, Any]
 
@@ -18,8 +18,9 @@ def without_repeats(parts: Sequence[Part]) -> list[Part]:
 
     def lean(part: Part) -> Part:
         hooks = {n: x for n, x in part["hooks"].items() if not _same(x, first["hooks"].get(n))}
-        alike = {n: x for n, x in first["loss"].items() if _same(x, part["loss"].get(n))}
-        return part | {"hooks": hooks, "loss": part["loss"] | alike}
+        loss = part.get("loss", {})
+        alike = {n: x for n, x in first.get("loss", {}).items() if _same(x, loss.get(n))}
+        return part | {"hooks": hooks, "loss": loss | alike}
 
     return [first, *map(lean, others)]
 
@@ -36,7 +37,7 @@ def _same(first: Any, second: Any) -> bool:
     return bool(first == second)
 
 
-def part_of(state: dict[str, Any], rank: int, world_size: int) -> Part:
+def part_of(state: Mapping[str, Any], rank: int, world_size: int) -> Part:
     parts: list[Part] = state["ranks"]
     part = parts[rank if rank < len(parts) else 0]
     part = part | {"hooks": parts[0]["hooks"] | part["hooks"]}
@@ -45,11 +46,11 @@ def part_of(state: dict[str, Any], rank: int, world_size: int) -> Part:
     # Only hookreg's own sampling of the training data counts for all ranks together.
     data = {
         name: feed if name == "train" and "start" not in feed else _rewound(feed)
-        for name, feed in part["data"].items()
+        for name, feed in part.get("data", {}).items()
     }
     part |= {"data": data, "batches": state["batches"] if state["train"] else 0, "tally": None}
     if state["train"] and state["in_phase"]:
-        goes_on = rank == 0 and data["train"]["position"] > 0
+        goes_on = rank == 0 and ("train" not in data or data["train"]["position"] > 0)
         tallies = [each["tally"] for each in parts] if goes_on else []
         part["tally"] = add_up(tallies) | {"meters": {}}
     if not state["in_phase"]:
@@ -63,7 +64,7 @@ def _rewound(feed: dict[str, Any]) -> dict[str, Any]:
     return {"epoch": feed["epoch"], "position": 0, "layout": feed["layout"]}
 
 
-def describe_resize(state: dict[str, Any], world_size: int) -> str | None:
+def describe_resize(state: Mapping[str, Any], world_size: int) -> str | None:
     parts = state["ranks"]
     if len(parts) == world_size:
         return None

@@ -3,183 +3,193 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from typing import Any
 
 from torch import nn
 
 from hookreg.core import rng
 from hookreg.core.errors import ConfigError
-from hookreg.core.hook import Hook, handles
+from hookreg.core.hook import handles
 from hookreg.core.log import log
 from hookreg.core.portable import portable
+from hookreg.core.state.progress import COUNTERS
 from hookreg.core.weights import describe, load_weights, misfits, plain_state_dict
-from hookreg.engine.checkpoints.flags import FlagChanges
+from hookreg.engine.checkpoints.frozen import FrozenLayers
 from hookreg.engine.checkpoints.optimizer import OptimizerState
-from hookreg.engine.checkpoints.parts import describe_resize, part_of
+from hookreg.engine.checkpoints.parts import Part, describe_resize, part_of, without_repeats
+from hookreg.engine.data.feed import Feed
+from hookreg.engine.dispatch import Dispatcher
+from hookreg.engine.parallel.base import Parallelism
 
-if TYPE_CHECKING:
-    from hookreg.engine.engine import Engine
-
-COUNTERS = (
-    "train",
-    "in_phase",
-    "phase_idx",
-    "train_phase_idx",
-    "epoch",
-    "iteration",
-    "updates",
-    "batches",
-)
+State = Mapping[str, Any]
 
 
-class RunState:
-    def __init__(self, engine: Engine) -> None:
-        self.engine = engine
-        self.task = engine.task
-        self.optimizer = OptimizerState(engine.task)
-        self.flags = FlagChanges(engine.task, engine.modes)
+class TrainingState:
+    """It has a shared part, which is the same on all ranks, and a part for each rank.
 
-    def capture_shared(self) -> dict[str, Any]:
-        """What is the same on all ranks."""
-        task, replicas = self.task, self.engine.update.replicas
+    A host that does not own the run keeps only hookreg's own state: the counters, the hooks and the
+    phase's running results.
+    """
+
+    def __init__(
+        self, hooks: Dispatcher, parallelism: Parallelism, feeds: Mapping[str, Feed]
+    ) -> None:
+        self.task = task = hooks.task
+        self.optimizer = OptimizerState(task)
+        self.frozen = FrozenLayers(task)
+        self._hooks, self._parallelism, self._feeds = hooks, parallelism, feeds
+        self._run = task.run_state
+
+    def capture(self, parts: Sequence[Part]) -> dict[str, Any]:
+        task, host = self.task, self.task.settings.host
         return {
             "model": portable(plain_state_dict(task.base_model), "The model"),
             **self.optimizer.capture(),
-            **{name: getattr(task, name) for name in COUNTERS},
+            **self._capture_hookregs_shared(),
             "metrics": portable(task.metrics, "A meter's result"),
             "config": task.config,
-            "flags": self.flags.capture(),
-            "expected_weight": replicas and replicas.expected_weight,
-            **{
-                hook.checkpoint_entry: self._capture_hook(hook)
-                for hook in self.engine.hooks.hooks
-                if hook.checkpoint_entry is not None
-            },
+            "flags": self.frozen.capture(),
+            "ranks": without_repeats(parts),
+            **({} if host.owns_run else {"host": host.name, "hooks": parts[0]["hooks"]}),
         }
 
-    def capture_own(self) -> dict[str, Any]:
-        engine, task = self.engine, self.task
+    def capture_own(self) -> Part:
+        task = self.task
         loss = plain_state_dict(task.loss) if isinstance(task.loss, nn.Module) else {}
-        feeds = {name: feed.state_dict() for name, feed in engine.feeds.items()}
-        random, held = rng.full_state(task.device), engine.phases.held_random
+        feeds = {name: feed.state_dict() for name, feed in self._feeds.items()}
+        random, held = rng.full_state(task.device), self._run.phase.held_random
         if held is not None and not task.in_phase:
             random, held = held, None
-        return {
-            "batches": task.batches,
+        return self._capture_hookregs_own() | {
             "loss": portable(loss, "The loss"),
-            "hooks": self.capture_hooks(),
             "data": portable(feeds, "The loader"),
-            "tally": self._capture_tally() if task.in_phase else None,
             "random": random,
             "held_random": held,
         }
 
-    def capture_hooks(self, *, shared_too: bool = False) -> dict[str, Any]:
-        return {
-            hook.name: self._capture_hook(hook)
-            for hook in self.engine.hooks.hooks
-            if handles(hook, "state_dict") and (shared_too or hook.checkpoint_entry is None)
-        }
+    def capture_for_host(self, *, all_ranks: bool) -> dict[str, Any]:
+        """With `all_ranks`, all must call it together."""
+        own = self._capture_hookregs_own()
+        ranks = {"ranks": without_repeats(self.task.dist.gather_objects(own))} if all_ranks else {}
+        return copy.deepcopy(self._capture_hookregs_shared() | own | ranks)
 
-    def _capture_hook(self, hook: Hook) -> Any:
-        return portable(self._call(hook, "state_dict"), f"The hook {hook.name}")
+    def _capture_hookregs_shared(self) -> dict[str, Any]:
+        weight = {"expected_weight": self._parallelism.step_weight}
+        return self._run.progress.state_dict() | weight | self._hooks.states(shared=True)
 
-    def _capture_tally(self) -> dict[str, Any]:
-        state = self.engine.tally.state_dict()
-        for name in list(state["meters"]):
-            try:
-                state["meters"][name] = portable(state["meters"][name], name)
-            except ConfigError:
+    def _capture_hookregs_own(self) -> Part:
+        tally: dict[str, Any] | None = None
+        if self.task.in_phase:
+            tally = self._run.phase.totals() | {"meters": {}}
+            for name, state in self._run.phase.meter_states().items():
                 # Not worth the checkpoint. The resumed run says that this meter starts anew.
-                del state["meters"][name]
-        return state
+                with suppress(ConfigError):
+                    tally["meters"][name] = portable(state, name)
+        hooks = self._hooks.states(shared=False)
+        return {"batches": self.task.batches, "hooks": hooks, "tally": tally}
 
-    def restore_model(self, state: dict[str, Any]) -> None:
+    def _own_part(self, state: State) -> State:
+        return part_of(state, self.task.rank, self.task.world_size) if "ranks" in state else state
+
+    def _restore_counters(self, state: State) -> None:
+        self._run.progress.load_state_dict({**state, "batches": self._own_part(state)["batches"]})
+        if self._parallelism.is_distributed and state.get("expected_weight"):
+            self._parallelism.step_weight = state["expected_weight"]
+
+    def restore_model(self, state: State) -> None:
         if problems := misfits(self.task.base_model, state["model"]):
             raise ConfigError(f"the model has changed: {describe(problems)}")
         load_weights(self.task.base_model, state["model"])
-        for name in COUNTERS:
-            setattr(self.task, name, state[name])
+        self._restore_counters(state)
 
-    def restore(self, state: dict[str, Any]) -> list[str]:
-        """All but the hooks and the random state. Returns the changes that were applied."""
-        engine, task, own = self.engine, self.task, self.own_part(state)
+    def restore(self, state: State) -> list[str]:
+        """All but the hooks, the phase and the generators. Returns the changes that it applied."""
         self.restore_model(state)
         changes = self.optimizer.restore(state)
-        task.metrics, task.batches = dict(state["metrics"]), own["batches"]
-        if engine.update.replicas is not None:
-            engine.update.replicas.expected_weight = state["expected_weight"] or 1.0
-        if problems := self.restore_loss(state):
+        self._run.metrics = dict(state["metrics"])
+        if problems := self._restore_loss(state):
             raise ConfigError(f"the loss has changed: {describe(problems)}")
-        for name in sorted(engine.feeds.keys() & own["data"].keys()):
-            engine.feeds[name].load_state_dict(own["data"][name])
-        if own["tally"] is not None:
-            engine.tally.load_state_dict(own["tally"])
-        if task.phase not in engine.feeds:  # it was saved in a test phase, and there are no more
-            task.in_phase = False
+        data = self._own_part(state)["data"]
+        for name in sorted(self._feeds.keys() & data.keys()):
+            self._feeds[name].load_state_dict(data[name])
+        if self.task.phase not in self._feeds:  # saved in a test phase, and there are no more
+            self._run.progress.end_phase(self.task.batches)
         return changes
 
-    def restore_loss(self, state: dict[str, Any]) -> dict[str, str]:
+    def restore_hooks(self, state: State) -> None:
+        self._hooks.load_states(state, self._own_part(state)["hooks"])
+
+    def restore_for_test(self, state: State) -> None:
+        """Beside the model: the loss, and the hooks that hold weights."""
+        self._restore_loss(state)
+        self._hooks.load_states(state, {})
+        self._run.progress.end_phase(self.task.batches)
+
+    def restore_from_host(self, state: State) -> None:
+        if not (isinstance(state, Mapping) and {"hooks", *COUNTERS} <= state.keys()):
+            raise ConfigError("state is what run.state_dict() gave, or a checkpoint of attach's.")
+        self._restore_counters(state)
+        self.restore_hooks(state)
+
+    def _restore_loss(self, state: State) -> dict[str, str]:
         """Returns what does not fit, and in that case restores nothing."""
-        loss, saved = self.task.loss, self.own_part(state)["loss"]
+        loss, saved = self.task.loss, self._own_part(state)["loss"]
         if not isinstance(loss, nn.Module):
             return {}
         if not (problems := misfits(loss, saved)):
             load_weights(loss, saved)
         return problems
 
-    def shared_hook_states(self, state: Mapping[str, Any]) -> dict[str, Any]:
-        entries = {hook.name: hook.checkpoint_entry for hook in self.engine.hooks.hooks}
-        return {name: state[entry] for name, entry in entries.items() if entry and entry in state}
+    @contextmanager
+    def reopening(self, state: State | None) -> Iterator[None]:
+        """Hooks set an open phase up again inside, and what that does to their state is undone."""
+        if state is None or not self.task.in_phase:
+            yield
+            return
+        hooks = copy.deepcopy([self._hooks.states(shared=shared) for shared in (True, False)])
+        yield
+        self._hooks.load_states(*hooks)
+        self._run.logged.clear()
+        if (tally := self._own_part(state).get("tally")) is not None:
+            self._run.phase.load_state_dict(tally, self.task.device)
 
-    def restore_hooks(self, states: dict[str, Any]) -> None:
-        for hook in self.engine.hooks.hooks:
-            if hook.name in states:
-                self._call(hook, "load_state_dict", copy.deepcopy(states[hook.name]))
-
-    def restore_random(self, state: dict[str, Any]) -> None:
-        own = self.own_part(state)
+    @contextmanager
+    def restoring(self, state: State) -> Iterator[None]:
+        """The same for a run that is ours, and all else that is saved is put back too."""
+        self.frozen.restore(state["flags"])
+        with self.reopening(state):
+            yield
+            self.optimizer.add_groups(state)
+            (self.restore if self.task.in_phase else self.optimizer.restore)(state)
+        own = self._own_part(state)
         random, held = own["random"], own["held_random"]
         if held is not None and not self.task.in_phase:
             random, held = held, None
         if random is not None:
             rng.set_state(random, self.task.device)
-            self.engine.phases.held_random = held
+            self._run.phase.held_random = held
 
-    def warn_of_gaps(self, state: dict[str, Any]) -> None:
+    def warn_of_gaps(self, state: State) -> None:
         """Say what the checkpoint could not give back."""
-        own = self.own_part(state)
+        own, hooks = self._own_part(state), self._hooks
         if resize := describe_resize(state, self.task.world_size):
             log.warning("%s", resize)
-        stateful = {hook.name for hook in self.engine.hooks.hooks if handles(hook, "state_dict")}
-        for name in sorted(stateful - own["hooks"].keys()):
-            log.info("The hook %s is new, and starts without state.", name)
-        for name in sorted(own["hooks"].keys() - {hook.name for hook in self.engine.hooks.plan}):
+        for hook in hooks.active:
+            is_saved = hook.name in own["hooks"] or hook.checkpoint_entry in state
+            if handles(hook, "state_dict") and not is_saved:
+                log.info("The hook %s is new, and starts without state.", hook.name)
+        for name in sorted(own["hooks"].keys() - {hook.name for hook in hooks.plan}):
             log.info("The hook %s is off now, and its state is dropped.", name)
         if own["tally"] is not None:
             for name in sorted(self.task.meters.keys() - own["tally"]["meters"].keys()):
                 log.warning("The meter %s has no saved state, and misses this phase's start.", name)
-        doubts = [
-            f"For the {feed.name}, {doubt}."
-            for feed in self.engine.feeds.values()
-            for doubt in feed.doubts()
-        ]
+        caveats = [f"For the {x.name}, {why}." for x in self._feeds.values() for why in x.caveats()]
         if state["rewound"]:
-            doubts.append(
+            caveats.append(
                 "It was saved by going back from a bad step, whose start the hooks have seen, and "
                 "which may have drawn random numbers in Python, NumPy or your loader."
             )
-        for doubt in doubts:
-            log.warning("This resume may not be bit-identical. %s", doubt)
-
-    def own_part(self, state: dict[str, Any]) -> dict[str, Any]:
-        part = part_of(state, self.task.rank, self.task.world_size)
-        return part | {"hooks": part["hooks"] | self.shared_hook_states(state)}
-
-    def _call(self, hook: Hook, method: str, *arguments: object) -> Any:
-        try:
-            return getattr(hook, method)(*arguments)
-        except Exception as error:
-            error.add_note(self.engine.hooks.whereabouts(hook, method))
-            raise
+        for caveat in caveats:
+            log.warning("This resume may not be bit-identical. %s", caveat)

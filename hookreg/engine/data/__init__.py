@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+import torch
 from torch.utils.data import IterableDataset
 
 from hookreg.core.task import Task
@@ -21,9 +22,17 @@ def is_indexable(data: Any) -> bool:
     return hasattr(data, "__getitem__") and not isinstance(data, IterableDataset)
 
 
-def make_feed(task: Task, data: Any, *, train: bool) -> Feed:
-    loading = Loading.of(task, train=train)
+def make_feeds(task: Task) -> dict[str, Feed]:
+    splits = {"train": task.train_data, "test": task.test_data}
+    return {
+        split: _feed(data, Loading.of(task, train=split == "train"), task.device)
+        for split, data in splits.items()
+        if data is not None
+    }
+
+
+def _feed(data: Any, loading: Loading, device: torch.device) -> Feed:
     if is_indexable(data):
         return SampledFeed(data, loading)
     loader = SeededStream(data, loading) if isinstance(data, IterableDataset) else data
-    return LoaderFeed(loader, train=train, is_shared=task.world_size > 1, device=task.device)
+    return LoaderFeed(loader, train=loading.train, device=device)

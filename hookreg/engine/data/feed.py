@@ -22,8 +22,7 @@ class Feed(ABC):
     # Whether hookreg shares the data out. Then a short last batch does not make the ranks uneven.
     is_sharded = False
 
-    def __init__(self, *, train: bool, is_shared: bool) -> None:
-        self._is_shared = is_shared  # among ranks, any of which may get nothing
+    def __init__(self, *, train: bool) -> None:
         self.name = "training data" if train else "test data"
         self.epoch = 0
         self.position = 0
@@ -36,9 +35,6 @@ class Feed(ABC):
             self._batches = self._rest_of_epoch()
         batches, self._peeked = self._peeked, []
         batches += islice(self._batches, count - len(batches))
-        if not batches and self.position == 0 and not self._is_shared:
-            hint = " An iterator serves for one pass only." if self.epoch else ""
-            raise ConfigError(f"The {self.name} gave no batch in pass {self.epoch}.{hint}")
         return batches
 
     def has_more(self) -> bool:
@@ -62,7 +58,7 @@ class Feed(ABC):
     def load_state_dict(self, state: dict[str, Any]) -> None:
         if state["position"] and state["layout"] != self.layout():
             raise ConfigError(
-                f"it stands in the middle of a pass over the {self.name}, which was "
+                f"it is in the middle of a pass over the {self.name}, which was "
                 f"{state['layout']} and is now {self.layout()}"
             )
         self.close()
@@ -94,7 +90,7 @@ class Feed(ABC):
         """What gives `position` its meaning. Checkpoints hold this text, so it cannot change."""
 
     @abstractmethod
-    def doubts(self) -> list[str]:
+    def caveats(self) -> list[str]:
         """Why a resumed run might not get the very same batches."""
 
 
@@ -108,7 +104,7 @@ def set_epoch(epoch: int, *holders: object) -> None:
             set_epoch(epoch, *holder.datasets)
 
 
-def private_generator_doubts(dataset: object) -> list[str]:
+def generator_caveats(dataset: object) -> list[str]:
     if _holds_generator(dataset, depth=6):
         return ["it holds a random generator of its own, which is not saved"]
     return []

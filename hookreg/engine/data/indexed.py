@@ -25,6 +25,8 @@ _SAMPLERS_OF_EVERYTHING = (
 
 class IndexedSamples:
     def __init__(self, task: Task, split: str, needed_by: str) -> None:
+        if not task.settings.host.owns_run:
+            raise ConfigError(f"The hook {needed_by} reads the data, which only hookreg.run has.")
         self.device = task.device
         self.loading = Loading.of(task, train=split == "train")
         self.collate: Any = default_collate

@@ -17,15 +17,15 @@ from torch.utils.data import DataLoader, IterableDataset
 from hookreg.core import rng
 from hookreg.core.batch import LastBatch
 from hookreg.core.log import log
-from hookreg.engine.data.feed import Feed, private_generator_doubts, set_epoch
+from hookreg.engine.data.feed import Feed, generator_caveats, set_epoch
 from hookreg.engine.data.sampling import Loading
 
 
 class LoaderFeed(Feed):
     """`position` is in batches."""
 
-    def __init__(self, loader: Any, *, train: bool, is_shared: bool, device: torch.device) -> None:
-        super().__init__(train=train, is_shared=is_shared)
+    def __init__(self, loader: Any, *, train: bool, device: torch.device) -> None:
+        super().__init__(train=train)
         self.loader = loader
         self.device = device
         batch_sampler = getattr(loader, "batch_sampler", None)
@@ -136,21 +136,21 @@ class LoaderFeed(Feed):
             f" of {size}" if size else ""
         )
 
-    def doubts(self) -> list[str]:
+    def caveats(self) -> list[str]:
         loader = self.loader
         if hasattr(loader, "state_dict"):
             return ["it depends on what the loader's own state_dict covers"]
         if not isinstance(loader, DataLoader) or isinstance(loader.dataset, IterableDataset):
             return ["it is a stream, which has to give the same batches when it is read again"]
-        doubts = private_generator_doubts([loader.dataset, loader.collate_fn])
+        caveats = generator_caveats([loader.dataset, loader.collate_fn])
         if loader.persistent_workers and self.epoch:
-            doubts.append("the random state inside persistent workers is not saved")
+            caveats.append("the random state inside persistent workers is not saved")
         if loader.num_workers and not getattr(loader, "in_order", True):
-            doubts.append("its workers deliver out of order")
+            caveats.append("its workers deliver out of order")
         for sampler in self._samplers:
             if not type(sampler).__module__.startswith(("torch.utils.data", "builtins")):
-                doubts.append(f"any state in its sampler {type(sampler).__name__} is not saved")
-        return doubts
+                caveats.append(f"any state in its sampler {type(sampler).__name__} is not saved")
+        return caveats
 
 
 class SeededStream:

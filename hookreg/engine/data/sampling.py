@@ -17,9 +17,11 @@ from torch.utils.data import DataLoader, Dataset, Subset, TensorDataset, default
 from hookreg.core import rng
 from hookreg.core.batch import LastBatch
 from hookreg.core.errors import ConfigError
+from hookreg.core.settings import RunConfig
 from hookreg.core.task import Task
 from hookreg.core.torch_internals import tree_map_only
-from hookreg.engine.data.feed import Feed, private_generator_doubts, set_epoch
+from hookreg.engine.data.config import DataConfig, TestDataConfig, TrainDataConfig
+from hookreg.engine.data.feed import Feed, generator_caveats, set_epoch
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,13 +37,13 @@ class Loading:
 
     @classmethod
     def of(cls, task: Task, *, train: bool) -> Loading:
-        settings = task.settings
+        training, test = task.settings[TrainDataConfig], task.settings[TestDataConfig]
         return cls(
             train=train,
-            batch_size=settings.train_batch_size if train else settings.test_batch_size,
-            drop_last=train and settings.drop_last,
-            num_workers=settings.num_workers,
-            seed=settings.seed,
+            batch_size=(not train and test.BATCHSIZE_PER_REPLICA) or training.BATCHSIZE_PER_REPLICA,
+            drop_last=train and training.DROP_LAST,
+            num_workers=task.settings[DataConfig].NUM_DATALOADER_WORKERS,
+            seed=task.settings[RunConfig].SEED_VALUE,
             pin_memory=task.device.type == "cuda",
             rank=task.rank,
             world_size=task.world_size,
@@ -62,7 +64,7 @@ class SampledFeed(Feed):
     is_sharded = True
 
     def __init__(self, dataset: Any, loading: Loading) -> None:
-        super().__init__(train=loading.train, is_shared=loading.world_size > 1)
+        super().__init__(train=loading.train)
         self._stride = loading.batch_size * loading.world_size
         self.dataset = dataset
         self.loading = loading
@@ -75,10 +77,7 @@ class SampledFeed(Feed):
         else:
             order = torch.arange(len(self.dataset))
         batches = order[self.position :].split(self._stride)[: self.count_batches(self.position)]
-        if self.loading.world_size > 1:
-            batches = tuple(
-                x.tensor_split(self._takers(len(x)))[self.loading.rank] for x in batches
-            )
+        batches = tuple(x.tensor_split(self._takers(len(x)))[self.loading.rank] for x in batches)
         samples = fetch(self.dataset, batches, seed, self.loading)
         for indices, sample in zip(batches, samples, strict=True):
             yield LastBatch(sample, indices=indices.tolist())
@@ -105,8 +104,8 @@ class SampledFeed(Feed):
     def layout(self) -> str:
         return f"{len(self.dataset)} samples"
 
-    def doubts(self) -> list[str]:
-        return private_generator_doubts(self.dataset)
+    def caveats(self) -> list[str]:
+        return generator_caveats(self.dataset)
 
 
 def fetch(

@@ -16,6 +16,7 @@ class Checkpoint(Hook):
     """A hook that comes after it finds the file. With none, a large one may be written later."""
 
     stage = Stage.SAVE
+    reads_checkpoints = False
     optional_events = ("on_phase_end",)
     config_switch = True
     config_keys: ClassVar[Mapping[str, str]] = {

@@ -18,6 +18,7 @@ class EarlyStopping(Hook):
 
     # After the hooks that may log the metric, and before the count is saved.
     stage = Stage.SAVE
+    reads_checkpoints = False
     before = ("checkpoint",)
     needs_runner = True
 

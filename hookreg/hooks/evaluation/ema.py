@@ -11,7 +11,7 @@ from pydantic import Field, PositiveInt
 from torch import Tensor, nn
 
 from hookreg.core import rng
-from hookreg.core.averaging import frozen_copy, trail
+from hookreg.core.averaging import frozen_copy, update_average
 from hookreg.core.batch import own_copy, to_device
 from hookreg.core.errors import ConfigError
 from hookreg.core.hook import Hook, Stage, Switch
@@ -103,7 +103,7 @@ class Ema(Hook):
             assert self.model is not None
             done = task.updates / task.max_iteration if task.max_iteration else task.where
             decay = 0.0 if done < self.warmup else self.decay
-            trail(_tensors(self.model), _tensors(task.base_model), decay)
+            update_average(_tensors(self.model), _tensors(task.base_model), decay)
 
     def state_dict(self) -> dict[str, Any]:
         return self._restored if self.model is None else plain_state_dict(self.model)

@@ -23,6 +23,7 @@ class Knn(Hook):
     """Each of the `k` nearest by cosine votes with the weight exp(cosine / temperature)."""
 
     stage = Stage.REPORT
+    reads_checkpoints = False
     needs_runner = True
 
     def __init__(
@@ -48,6 +49,7 @@ class Knn(Hook):
             raise ConfigError(f"HOOKS.{self.name}.layer: the model has no {self.layer}. {hint}")
         self._module = modules[self.layer]
         self._samples = task.services.samples("train", needed_by=self.name)
+        self._batch_size = task.services.batch_size("test")
         _labels(task, next(self._samples.read(torch.zeros(1, 1, dtype=torch.int64))))
         task.hook_meters[f"{self.name}_top1"] = self._top1, ["test"]
 
@@ -58,9 +60,7 @@ class Knn(Hook):
         chosen = torch.randperm(len(self._samples), generator=fixed)[: self.max_samples]
         # With too few samples for all ranks, the rest run one, only to know the shapes.
         own = chosen[task.rank :: task.world_size]
-        batches = self._samples.read(
-            (own if len(own) else chosen).split(task.settings.test_batch_size)
-        )
+        batches = self._samples.read((own if len(own) else chosen).split(self._batch_size))
         features, targets = zip(
             *((self._features(task, x), _labels(task, x)) for x in batches), strict=True
         )

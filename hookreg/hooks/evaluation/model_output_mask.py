@@ -30,7 +30,7 @@ class ModelOutputMask(Hook):
         samples = task.services.samples("test", needed_by=self.name)
         own = torch.arange(len(samples))[task.rank :: task.world_size]
         labels: set[int] = set()
-        for batch in samples.read(own.split(task.settings.test_batch_size)):
+        for batch in samples.read(own.split(task.services.batch_size("test"))):
             target = task.batch_target(batch)
             if not isinstance(target, Tensor) or target.is_floating_point():
                 raise ConfigError(f"{KEY} needs class numbers as the test data's targets.")

@@ -40,6 +40,7 @@ class DynamicScale:
 @register_hook("loss_scale")
 class LossScale(Hook):
     stage = Stage.CHECK
+    reads_checkpoints = False
     after = ("check_nan",)  # a NaN from the forward pass is no overflow
     optional_events = ("on_phase_start", "on_phase_end")
     config_switch = Switch("AMP.dtype", when="fp16")

@@ -22,6 +22,7 @@ MAX_SETS = 20
 @register_hook("anomalous_params")
 class AnomalousParams(Hook):
     stage = Stage.CHECK
+    reads_checkpoints = False
     optional_events = ("on_phase_start",)
     config_switch = Switch("OPTIMIZER.detect_anomalous_params", default=True)
 

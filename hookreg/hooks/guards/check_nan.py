@@ -29,6 +29,7 @@ _NUMERICAL_COMPLAINT = re.compile(
 @register_hook("check_nan")
 class CheckNan(Hook):
     stage = Stage.CHECK
+    reads_checkpoints = False
     optional_events = ("on_phase_start", "on_forward")
     config_switch = Switch("HOOKS.CHECK_NAN", default=True)
     config_keys: ClassVar[Mapping[str, str]] = {

@@ -21,6 +21,7 @@ _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32}
 @register_hook("rank_divergence")
 class RankDivergence(Hook):
     stage = Stage.CHECK
+    reads_checkpoints = False
     optional_events = ("on_phase_end",)
     config_switch = MANY_RANKS
     config_keys: ClassVar[Mapping[str, str]] = {"every": "DDP.fingerprint_frequency"}

@@ -19,6 +19,7 @@ class MemorySummary(Hook):
     """A run that is resumed past that step takes its first."""
 
     stage = Stage.REPORT
+    reads_checkpoints = False
     primary_only = True
     needs_gpu = True
     optional_events = ("on_phase_start", "on_forward")

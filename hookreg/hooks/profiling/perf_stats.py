@@ -20,6 +20,7 @@ from hookreg.core.task import Task
 @register_hook("perf_stats")
 class PerfStats(Hook):
     stage = Stage.PREPARE  # so that a phase's end, with its checkpoint, is no part of its steps
+    reads_checkpoints = False
     optional_events = ("on_phase_start", "on_phase_end")
     config_switch = Switch("HOOKS.PERF_STATS.MONITOR_PERF_STATS", default=False)
     config_keys: ClassVar[Mapping[str, str]] = {"every": "HOOKS.PERF_STATS.PERF_STAT_FREQUENCY"}

@@ -20,6 +20,7 @@ _SECTION = "PROFILING.RUNTIME_PROFILING"
 
 @register_hook("profiler")
 class Profiler(WindowHook):
+    reads_checkpoints = False
     optional_events = ("on_phase_start",)
     config_switch = Switch(f"{_SECTION}.USE_PROFILER", default=False)
     config_keys: ClassVar[Mapping[str, str]] = {

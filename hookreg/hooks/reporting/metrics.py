@@ -12,13 +12,15 @@ from hookreg.core.hook import Hook, Stage
 from hookreg.core.jsonl import append_line
 from hookreg.core.log import log
 from hookreg.core.registry import register_hook
-from hookreg.core.task import POSITION_FIELDS, Task
+from hookreg.core.state.progress import POSITION_FIELDS
+from hookreg.core.task import Task
 
 
 @register_hook("metrics")
 class Metrics(Hook):
     # After the hooks that log. A line is on disk before the checkpoint that counts on it.
     stage = Stage.SAVE
+    reads_checkpoints = False
     before = ("checkpoint",)
     primary_only = True
     optional_events = ("on_phase_start", "on_phase_end")

@@ -39,7 +39,7 @@ class Progress(Hook):
         self._bar: rich.progress.Progress | None = None
 
     def on_start(self, task: Task) -> None:
-        if sys.stdout.isatty() and not (task.settings.test_only or task.settings.is_hosted):
+        if sys.stdout.isatty() and task.settings.host.owns_run and not task.settings.test_only:
             self._bar = _start_bar(task)
 
     def on_backward(self, task: Task) -> None:

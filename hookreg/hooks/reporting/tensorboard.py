@@ -18,7 +18,8 @@ from hookreg.core.hook import Hook, Stage, Switch
 from hookreg.core.incident import Incident
 from hookreg.core.log import as_plain_text
 from hookreg.core.registry import register_hook
-from hookreg.core.task import POSITION_FIELDS, Task
+from hookreg.core.state.progress import POSITION_FIELDS
+from hookreg.core.task import Task
 from hookreg.diagnose.layers import is_leaf, watching_layers
 from hookreg.diagnose.rerun import fresh_sample, run_forward
 
@@ -40,6 +41,7 @@ _TAGS = {
 class TensorBoard(Hook):
     # After the hooks that log, and flushed before the checkpoint that counts on it.
     stage = Stage.SAVE
+    reads_checkpoints = False
     before = ("checkpoint",)
     primary_only = True
     optional_events = ("on_phase_start", "on_phase_end")

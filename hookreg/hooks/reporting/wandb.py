@@ -15,7 +15,8 @@ from hookreg.core.incident import Incident
 from hookreg.core.jsonl import jsonable
 from hookreg.core.log import log
 from hookreg.core.registry import register_hook
-from hookreg.core.task import POSITION_FIELDS, Task
+from hookreg.core.state.progress import POSITION_FIELDS
+from hookreg.core.task import Task
 
 
 @register_hook("wandb")
@@ -23,6 +24,7 @@ class Wandb(Hook):
     """An option that is left out is W&B's to choose, from its variables and settings."""
 
     stage = Stage.SAVE  # after the hooks that log
+    reads_checkpoints = False
     before = ("checkpoint",)
     primary_only = True
     optional_events = ("on_phase_end",)

@@ -16,12 +16,14 @@ from hookreg.core.buffers import BufferSnapshot
 from hookreg.core.errors import ConfigError
 from hookreg.core.hook import Switch
 from hookreg.core.registry import register_hook
+from hookreg.core.settings import RunConfig
 from hookreg.core.task import Task
 from hookreg.hooks.self_supervised import MethodHook
 
 
 @register_hook("deepclusterv2")
 class DeepClusterV2(MethodHook):
+    reads_checkpoints = False
     config_switch = Switch("LOSS.name", when="deepclusterv2_loss")
 
     def on_start(self, task: Task) -> None:
@@ -38,7 +40,7 @@ class DeepClusterV2(MethodHook):
             return
         if loss.assignments and len(loss.assignments[0]) != count:  # resumed on other data
             loss.bank = []
-        seed = rng.derive_seed(task.settings.seed, self.name, task.epoch)
+        seed = rng.derive_seed(task.settings[RunConfig].SEED_VALUE, self.name, task.epoch)
         alike = torch.Generator().manual_seed(seed)
         missing = loss.missing(count, task.dist).cpu()
         with rng.preserved(task.device):
@@ -50,7 +52,7 @@ class DeepClusterV2(MethodHook):
     @torch.no_grad()
     def _embed(self, task: Task, loss: DeepClusterV2Loss, missing: Tensor) -> None:
         """All samples at first. Later, those of skipped steps and of a dropped last batch."""
-        size, count = task.settings.train_batch_size, len(self.samples)
+        size, count = task.services.batch_size("train"), len(self.samples)
         # Whole batches, and as many on each rank, for the sake of BatchNorm and SyncBatchNorm.
         size = min(task.dist.gather_objects(min(size, count)))
         steps = math.ceil(len(missing) / (size * task.world_size))

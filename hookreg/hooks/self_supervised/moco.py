@@ -7,7 +7,7 @@ from typing import cast
 import torch
 
 from hookreg.components.self_supervised.moco import MoCoLoss
-from hookreg.core.averaging import trail
+from hookreg.core.averaging import update_average
 from hookreg.core.hook import Switch
 from hookreg.core.registry import register_hook
 from hookreg.core.task import Task
@@ -16,6 +16,7 @@ from hookreg.hooks.self_supervised import MethodHook
 
 @register_hook("moco")
 class MoCo(MethodHook):
+    reads_checkpoints = False
     config_switch = Switch("LOSS.name", when="moco_loss")
 
     def on_start(self, task: Task) -> None:
@@ -24,5 +25,5 @@ class MoCo(MethodHook):
 
     def on_update(self, task: Task) -> None:
         loss = cast(MoCoLoss, task.loss)
-        trail(loss.key_encoder.parameters(), task.base_model.parameters(), loss.momentum)
+        update_average(loss.key_encoder.parameters(), task.base_model.parameters(), loss.momentum)
         loss.enqueue(task.dist.all_gather(torch.cat([*reversed(self.pending), loss.latest[:0]])))

@@ -6,7 +6,7 @@ from typing import cast
 
 from hookreg.components.self_supervised.encoder import Encoder
 from hookreg.components.self_supervised.swav import SwAVLoss, SwAVMomentumLoss
-from hookreg.core.averaging import trail
+from hookreg.core.averaging import update_average
 from hookreg.core.hook import Switch
 from hookreg.core.registry import register_hook
 from hookreg.core.task import Task
@@ -15,6 +15,7 @@ from hookreg.hooks.self_supervised import MethodHook
 
 @register_hook("swav")
 class SwAV(MethodHook):
+    reads_checkpoints = False
     config_switch = Switch("LOSS.name", when="swav_loss")
 
     def on_start(self, task: Task) -> None:
@@ -32,6 +33,7 @@ class SwAV(MethodHook):
 
 @register_hook("swav_momentum")
 class SwAVMomentum(SwAV):
+    reads_checkpoints = False
     config_switch = Switch("LOSS.name", when="swav_momentum_loss")
 
     def on_start(self, task: Task) -> None:
@@ -43,6 +45,8 @@ class SwAVMomentum(SwAV):
     def on_update(self, task: Task) -> None:
         super().on_update(task)
         loss = cast(SwAVMomentumLoss, task.loss)
-        trail(loss.momentum_encoder.parameters(), task.base_model.parameters(), loss.momentum)
-        trail(loss.momentum_encoder.buffers(), task.base_model.buffers(), momentum=0)
+        update_average(
+            loss.momentum_encoder.parameters(), task.base_model.parameters(), loss.momentum
+        )
+        update_average(loss.momentum_encoder.buffers(), task.base_model.buffers(), momentum=0)
         self.normalize(task, loss.momentum_encoder)

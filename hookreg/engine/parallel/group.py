@@ -6,11 +6,13 @@ import atexit
 import os
 import time
 import uuid
+from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any
 
 import torch
 import torch.distributed as dist
+from pydantic import PositiveInt
 
 from hookreg.core.collectives import Collectives, GroupCollectives
 from hookreg.core.errors import ConfigError
@@ -18,6 +20,17 @@ from hookreg.core.errors import ConfigError
 # The watchdog tells a stall from a long checkpoint, so torch's own timer must not come first.
 NO_TIMEOUT = timedelta(days=7)
 _ARRIVAL_TIMEOUT = timedelta(minutes=30)
+
+
+@dataclass(frozen=True)
+class DistributedConfig:
+    NUM_PROC_PER_NODE: PositiveInt = 1
+    NUM_NODES: PositiveInt = 1
+    RENDEZVOUS: str | None = None
+
+    @property
+    def ranks(self) -> int:
+        return self.NUM_NODES * self.NUM_PROC_PER_NODE
 
 
 def world_size() -> int:

@@ -4,17 +4,26 @@ from __future__ import annotations
 
 import re
 import shutil
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
+from pydantic import PositiveInt
 
 from hookreg.core.errors import ConfigError
 from hookreg.core.files import PARTIAL_FILES, replacing, supersede
 from hookreg.core.tensor_files import CorruptFile, read_tensors
 
 FORMAT_VERSION = 1
+
+
+@dataclass(frozen=True)
+class CheckpointConfig:
+    DIR: Path | None = None
+    INIT_FROM: Path | None = None
+    KEEP_LAST: PositiveInt | None = 3
 
 
 @dataclass(frozen=True)
@@ -25,7 +34,9 @@ class Checkpoint:
     corrupt: dict[Path, str]
 
 
-class CheckpointFolder:
+class FileStore:
+    """A file for each checkpoint."""
+
     def __init__(self, run_folder: Path) -> None:
         self.folder = run_folder / "checkpoints"
         self._best = run_folder / "best.pt"
@@ -37,7 +48,7 @@ class CheckpointFolder:
         """Oldest first."""
         return sorted(p for p in self.folder.glob("*.pt") if re.fullmatch(r"step_\d{9,}", p.stem))
 
-    def write(self, state: dict[str, Any], iteration: int) -> Path:
+    def write(self, state: Mapping[str, Any], iteration: int) -> Path:
         path = self.path(iteration)
         try:
             self.folder.mkdir(exist_ok=True)

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import copy
+from collections.abc import Callable
+from contextlib import ExitStack
 from typing import Any
 
 import torch
@@ -11,11 +13,10 @@ from torch import nn
 from hookreg.core import rng
 from hookreg.core.batch import to_device
 from hookreg.core.errors import ConfigError
-from hookreg.engine.meter_state import is_torchmetric, load_meter, meter_state
-from hookreg.engine.ranks.job import Job
+from hookreg.core.meters import is_torchmetric, load_meter, meter_state
 
 
-def prepare_for_ranks(name: str, meter: Any) -> None:
+def keep_local(name: str, meter: Any, patches: ExitStack) -> None:
     parts = _torchmetrics(meter)
     if not (parts or hasattr(meter, "merge_state")):
         raise ConfigError(
@@ -24,24 +25,26 @@ def prepare_for_ranks(name: str, meter: Any) -> None:
         )
     # Their own gathering aborts the process when a rank has had no batch.
     for part in parts:
-        part.distributed_available_fn = _never
+        if (own := part.distributed_available_fn) is not _never:
+            patches.callback(setattr, part, "distributed_available_fn", own)
+            part.distributed_available_fn = _never
 
 
-def combine(meter: Any, job: Job, device: torch.device) -> None:
+def combine(meter: Any, gather: Callable[[Any], list[Any]], device: torch.device) -> None:
     def gathered(state: Any) -> list[Any]:
-        return [to_device(each, device) for each in job.gather(to_device(state, rng.CPU))]
+        return [to_device(each, device) for each in gather(to_device(state, rng.CPU))]
 
     if parts := _torchmetrics(meter):
         for part, *states in zip(parts, *gathered([p.metric_state for p in parts]), strict=True):
-            for name, reduce in part._reductions.items():
+            for name, reduce in part._reductions.items():  # noqa: SLF001 (torchmetrics')
                 setattr(part, name, _reduced([state[name] for state in states], reduce))
-            part._computed, part._update_count = None, max(part.update_count, 1)
+            vars(part).update(_computed=None, _update_count=max(part.update_count, 1))
         return
     states = gathered(meter_state(meter))
-    fellows = [meter, *(copy.deepcopy(meter) for _ in states[1:])]
-    for fellow, state in zip(fellows, states, strict=True):
-        load_meter(fellow, state)
-    meter.merge_state(fellows[1:])
+    copies = [meter, *(copy.deepcopy(meter) for _ in states[1:])]
+    for twin, state in zip(copies, states, strict=True):
+        load_meter(twin, state)
+    meter.merge_state(copies[1:])
 
 
 def _reduced(by_rank: list[Any], reduce: Any) -> Any:

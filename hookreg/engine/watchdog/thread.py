@@ -1,7 +1,7 @@
 """A thread on each rank that ends the job, saying why, if a rank stalls or fails.
 
-It reads the main thread's stack, so the loop pays nothing for being watched. Ranks hear of each
-other through the group's key-value store, which still works when every collective is stuck.
+It reads `task.sections`, where the engine notes its place, and the main thread's stack. Ranks hear
+of each other through the group's key-value store, which works even when every collective is stuck.
 """
 
 from __future__ import annotations
@@ -20,12 +20,15 @@ from typing import Any, NoReturn, Self
 
 import torch.distributed as dist
 
+from hookreg.core import torch_internals
+from hookreg.core.collectives import GroupCollectives
 from hookreg.core.errors import ConfigError, TrainingAborted, exit_status
 from hookreg.core.incident import Incident
 from hookreg.core.log import as_plain_text, log
 from hookreg.core.task import Task
-from hookreg.engine.incidents import write_incident
-from hookreg.engine.ranks.stalls import Sighting, StallJudge, sight
+from hookreg.engine.outcome import write_incident
+from hookreg.engine.parallel.ddp import DdpConfig
+from hookreg.engine.watchdog.stalls import Sighting, StallJudge, sight
 
 # How long a rank may take to notice by itself that another has failed.
 _GRACE_SECONDS = 10
@@ -59,16 +62,17 @@ class RankFailed(RuntimeError):
     """Another rank has raised, and has shown its traceback."""
 
 
+def watching(task: Task) -> contextlib.AbstractContextManager[Watchdog | None]:
+    return Watchdog(task) if isinstance(task.dist, GroupCollectives) else contextlib.nullcontext()
+
+
 class Watchdog:
     def __init__(self, task: Task) -> None:
         self.task = task
-        store = dist.distributed_c10d._get_default_store()
-        # A connection of its own, because the main thread holds its one while it waits.
-        store = store.clone() if hasattr(store, "clone") else store
-        self._store = dist.PrefixStore(f"watchdog/{next(_runs)}", store)
+        self._store = dist.PrefixStore(f"watchdog/{next(_runs)}", torch_internals.default_store())
         self._main_thread = threading.get_ident()
         self._launcher = os.getppid() if "TORCHELASTIC_RUN_ID" in os.environ else None
-        self._judge = StallJudge(task.rank, task.settings.stall_timeout)
+        self._judge = StallJudge(task.rank, task.settings[DdpConfig].stall_timeout)
         self._failure: Failure | None = None
         self._failure_seen_at = 0.0
         self._done = threading.Event()
@@ -102,7 +106,7 @@ class Watchdog:
         return Failure(**json.loads(self._store.compare_set("failure", "", text)))
 
     def _watch(self) -> None:
-        interval = min(self.task.settings.stall_timeout / 8, 1.0)
+        interval = min(self._judge.timeout / 8, 1.0)
         for tick in itertools.count():
             if self._launcher is not None and os.getppid() != self._launcher:
                 self._launcher = None
@@ -156,7 +160,7 @@ class Watchdog:
             == task.rank
         ):
             with contextlib.suppress(OSError):
-                if hasattr(task, "checkpoint_folder"):
+                if task.run_state.folder is not None:
                     write_incident(task, incident)
             with contextlib.suppress(OSError):
                 print(as_plain_text(str(incident)), file=sys.stderr, flush=True)

@@ -7,15 +7,14 @@ from __future__ import annotations
 
 from hookreg.core.modules import named_modules, plain_name
 from hookreg.core.task import Task
-from hookreg.engine.modes import Modes
 
 Flags = dict[str, dict[str, bool]]
 
 
-class FlagChanges:
-    def __init__(self, task: Task, modes: Modes) -> None:
+class FrozenLayers:
+    def __init__(self, task: Task) -> None:
         self.model = task.base_model
-        self.modes = modes
+        self._run = task.run_state
         self.start()
 
     def start(self) -> None:
@@ -24,7 +23,7 @@ class FlagChanges:
     def _flags(self) -> Flags:
         modules, parameters = named_modules(self.model), self.model.named_parameters()
         return {
-            "training": {name: self.modes.trains(module) for name, module in modules.items()},
+            "training": {name: self._run.phase.trains(module) for name, module in modules.items()},
             "requires_grad": {plain_name(name): p.requires_grad for name, p in parameters},
         }
 

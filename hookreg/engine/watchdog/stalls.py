@@ -1,4 +1,4 @@
-"""Telling from the ranks' stacks whether the job has stalled, and which rank is behind."""
+"""Telling from where the ranks are whether the job has stalled, and which rank is behind."""
 
 from __future__ import annotations
 
@@ -7,32 +7,17 @@ import time
 import traceback
 from collections.abc import Sequence
 from dataclasses import dataclass
-from types import FrameType
-from typing import Any
+from pathlib import Path
 
 import torch.distributed as dist
 
+from hookreg.core import torch_internals
 from hookreg.core.incident import Incident
+from hookreg.core.sections import CHECKPOINT
 from hookreg.core.task import Task
+from hookreg.engine.parallel.flags import SyncPoint
 
-_WAITING_MODULES = (
-    "torch.distributed.",
-    "hookreg.core.collectives",
-    "hookreg.engine.ranks.agreement",
-)
-_CHECKPOINT = "a checkpoint"
-# By the qualified name of a function on the stack. The innermost counts.
-_PLACES = {
-    "Feed.take": "the loader",
-    "forward": "the forward pass",
-    "_loss": "the loss",
-    "GuardedUpdate.backward": "backward",
-    "GuardedUpdate.apply": "the optimizer's step",
-    "Tally.results": "the meters",
-    "CheckpointKeeper.save": _CHECKPOINT,
-    "CheckpointKeeper.wait_for_files": _CHECKPOINT,
-    "CheckpointKeeper.load": _CHECKPOINT,
-}
+_TORCH_DISTRIBUTED = str(Path(dist.__file__).parent)
 
 
 @dataclass(frozen=True)
@@ -44,6 +29,7 @@ class Sighting:
     is_training: bool
     place: str
     is_waiting: bool  # for other ranks
+    waiting_at: int  # the SyncPoint, if any
     stack: list[str]
 
     @property
@@ -52,33 +38,22 @@ class Sighting:
 
 
 def sight(task: Task, thread: int, tick: int) -> Sighting:
-    frames = list(traceback.walk_stack(sys._current_frames()[thread]))
-    own = [frame for frame, _ in frames if _module(frame).startswith("hookreg.engine")]
-    place = next(filter(None, map(_place, own)), "the engine, between steps")
-    is_reducing = any(getattr(f.f_locals.get("self"), "is_reducing", False) for f in own[:2])
-    in_collective = any(_module(frame).startswith(_WAITING_MODULES) for frame, _ in frames[:3])
+    frames = list(traceback.walk_stack(sys._current_frames()[thread]))  # noqa: SLF001 (documented)
     stack = traceback.StackSummary.extract(iter(frames), limit=40)
-    group: Any = dist.group.WORLD
+    # The engine says when it waits. Users' own collectives show only in the stack.
+    in_collective = any(call.filename.startswith(_TORCH_DISTRIBUTED) for call in stack[:3])
+    waiting_at = task.sections.waiting_at
     return Sighting(
         tick=tick,
-        position=[task.phase_idx, task.batches, is_reducing],
-        collectives=group._get_sequence_number_for_group(),
+        position=[task.phase_idx, task.batches, waiting_at == SyncPoint.WITH_GRADIENTS],
+        collectives=torch_internals.collectives_begun(),
         iteration=task.iteration,
         is_training=task.train,
-        place=place,
-        is_waiting=is_reducing or in_collective,
+        place=task.sections.place,
+        is_waiting=bool(waiting_at) or in_collective,
+        waiting_at=waiting_at,
         stack=[f"{x.filename}:{x.lineno} in {x.name}: {x.line}" for x in reversed(stack)],
     )
-
-
-def _module(frame: FrameType) -> str:
-    return str(frame.f_globals.get("__name__"))
-
-
-def _place(frame: FrameType) -> str | None:
-    if frame.f_code.co_qualname == "Dispatcher.fire" and "hook" in frame.f_locals:
-        return f"the hook {frame.f_locals['hook'].name}, {frame.f_locals['event']}"
-    return _PLACES.get(frame.f_code.co_qualname)
 
 
 class StallJudge:
@@ -106,7 +81,7 @@ class StallJudge:
         silence = [self._unchanged_for(("tick", n), x and x.tick) for n, x in enumerate(ranks)]
         heard = {n: x for n, x in enumerate(ranks) if x and silence[n] < self.timeout / 2}
         are_all_waiting = len(heard) == len(ranks) and all(x.is_waiting for x in heard.values())
-        saving = [x for x in heard.values() if x.place == _CHECKPOINT]
+        saving = [x for x in heard.values() if x.place == CHECKPOINT]
         is_saving = len(saving) == len(ranks) and not are_all_waiting
         if min(idle) < self.timeout or is_saving:
             return None
@@ -126,9 +101,9 @@ class StallJudge:
             lines.append(
                 "Ranks have different numbers of test batches, so those take no collectives."
             )
-        if any("in _ends_objections" in call for x in heard.values() for call in x.stack):
+        if any(x.waiting_at == SyncPoint.AFTER_BACKWARD for x in heard.values()):
             lines.append(
-                "A hook that objects in on_backward on one rank must set rank_local = True."
+                "A hook that skips a step in on_backward on one rank must set rank_local = True."
             )
         if (culprit := ranks[behind]) is not None:
             lines += [f"Rank {behind}'s innermost calls:", *(f"  {x}" for x in culprit.stack[-4:])]

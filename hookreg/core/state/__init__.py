@@ -1,0 +1,44 @@
+"""A run's state, each piece with its owner. `Task` is a view of it, and the engine moves it on."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from hookreg.core.protocols import Meter, Services
+from hookreg.core.sections import Sections
+from hookreg.core.state.optimization import Optimization
+from hookreg.core.state.phase import Phase
+from hookreg.core.state.progress import Progress
+from hookreg.core.state.step import Step
+
+
+@dataclass(slots=True)
+class FromHooks:
+    """What hooks ask of one launch of the run, and add to it."""
+
+    stop_reason: str | None = None
+    ema_model: nn.Module | None = None
+    ema_meters: dict[str, Meter] = field(default_factory=dict)
+    # Meters that they feed themselves, each with the phases that it is for.
+    meters: dict[str, tuple[Meter, Sequence[str]]] = field(default_factory=dict)
+    meter_filters: list[Callable[[Any], Any]] = field(default_factory=list)
+
+
+@dataclass(slots=True)
+class RunState:
+    optimization: Optimization
+    step: Step  # the latest, which hooks still read when it is over
+    phase: Phase = field(default_factory=Phase)
+    progress: Progress = field(default_factory=Progress)
+    sections: Sections = field(default_factory=Sections)
+    from_hooks: FromHooks = field(default_factory=FromHooks)
+    save_requested: bool = False
+    logged: dict[str, Any] = field(default_factory=dict)  # for the next line in a log
+    metrics: dict[str, Any] = field(default_factory=dict)  # of the last phase that ended
+    folder: Path | None = None
+    services: Services | None = None

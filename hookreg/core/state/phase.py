@@ -1,0 +1,107 @@
+"""One phase: its running results, and what a test phase sets aside."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import nn
+
+from hookreg.core import rng
+from hookreg.core.batch import count_samples, to_device
+from hookreg.core.meters import load_meter, meter_state
+from hookreg.core.protocols import Meter
+from hookreg.core.readings import Reading, Readings
+from hookreg.core.state.step import Step
+
+Totals = dict[str, Any]  # the samples, and the weighted sum and the weight of each loss
+# Losses that no guard has read wait on the device, and are added up this many at a time.
+_READ_EVERY = 256
+
+
+class Phase:
+    def __init__(self, meters: Mapping[str, Meter] | None = None) -> None:
+        self.meters = meters or {}
+        for meter in self.meters.values():
+            meter.reset()
+        self.held_random: rng.RandomState | None = None  # training's, during a test phase
+        self._train_modes: dict[nn.Module, bool] = {}
+        self._samples = 0
+        self._sums: dict[str, tuple[float, float]] = {}
+        self._unread: list[tuple[Readings, Reading, Sequence[str], float]] = []
+
+    def enter_eval(self, roots: Sequence[nn.Module], device: torch.device) -> None:
+        self.held_random = rng.full_state(device)
+        self._train_modes = {module: module.training for root in roots for module in root.modules()}
+        for root in roots:
+            root.eval()
+
+    def leave_eval(self, device: torch.device) -> None:
+        # Through train(), which some layers override, and parents first, since it recurses.
+        for module, training in self._train_modes.items():
+            if module.training != training:
+                module.train(training)
+        if self.held_random is not None:
+            rng.set_state(self.held_random, device)
+        self._train_modes, self.held_random = {}, None
+
+    def trains(self, module: nn.Module) -> bool:
+        """The module's mode in train phases."""
+        return self._train_modes.get(module, module.training)
+
+    def meter_states(self) -> dict[str, Any]:
+        return {name: meter_state(meter) for name, meter in self.meters.items()}
+
+    def load_meter_states(self, states: Mapping[str, Any]) -> None:
+        for name in self.meters.keys() & states.keys():
+            load_meter(self.meters[name], states[name])
+
+    def add(self, step: Step) -> None:
+        for batch in step.batches:
+            if not batch.is_filler:
+                self._samples += count_samples(batch.sample) or 0
+                if batch.weight and batch.numbers is not None:
+                    names = ("loss", *batch.loss_parts)
+                    self._unread.append((step.readings, batch.numbers, names, batch.weight))
+        if len(self._unread) >= _READ_EVERY:
+            self.totals()
+
+    def totals(self) -> Totals:
+        for readings, numbers, names, weight in self._unread:
+            for name, value in zip(names, readings.arrived(numbers), strict=True):
+                total, total_weight = self._sums.get(name, (0.0, 0.0))
+                self._sums[name] = total + value * weight, total_weight + weight
+        self._unread.clear()
+        return {"samples": self._samples, "sums": dict(self._sums)}
+
+    def results(self, totals: Totals) -> dict[str, Any]:
+        results: dict[str, Any] = {"samples": totals["samples"], "loss": float("nan")}
+        results.update((name, total / weight) for name, (total, weight) in totals["sums"].items())
+        for name, meter in self.meters.items():
+            results.update(_flatten(name, meter.compute() if totals["sums"] else float("nan")))
+        return results
+
+    def load_state_dict(self, state: Mapping[str, Any], device: torch.device) -> None:
+        self._samples, self._sums = state["samples"], dict(state["sums"])
+        self.load_meter_states(to_device(state["meters"], device))
+
+
+def add_up(ranks: Iterable[Totals]) -> Totals:
+    samples, sums = 0, dict[str, tuple[float, float]]()
+    for totals in ranks:
+        samples += totals["samples"]
+        for name, (total, weight) in totals["sums"].items():
+            so_far = sums.get(name, (0.0, 0.0))
+            sums[name] = so_far[0] + total, so_far[1] + weight
+    return {"samples": samples, "sums": sums}
+
+
+def _flatten(name: str, result: Any) -> Iterator[tuple[str, Any]]:
+    if isinstance(result, Mapping):
+        for key, value in result.items():
+            yield from _flatten(f"{name}.{key}", value)
+    elif isinstance(result, list | tuple):
+        yield name, [item.tolist() if hasattr(item, "tolist") else item for item in result]
+    else:
+        yield name, result.tolist() if hasattr(result, "tolist") else result

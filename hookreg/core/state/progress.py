@@ -1,0 +1,70 @@
+"""The counters of a run."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+# Fields that place a line in the logs, and so cannot be logged as values.
+POSITION_FIELDS = ("phase", "phase_idx", "train_phase_idx", "iteration", "batches")
+COUNTERS = ("in_phase", "phase_idx", "train_phase_idx", "epoch", "iteration", "updates", "batches")
+
+
+@dataclass(slots=True)
+class Progress:
+    train: bool = True
+    in_phase: bool = False
+    phase_idx: int = -1
+    train_phase_idx: int = -1
+    epoch: int = 0
+    iteration: int = 0
+    updates: int = 0
+    batches: int = 0  # in this phase, on this rank
+    max_iteration: int | None = None
+    rollbacks: int = 0
+    passed_over: set[int] = field(default_factory=set)  # iterations that a rollback has ruled out
+
+    @property
+    def phase(self) -> str:
+        return "train" if self.train else "test"
+
+    @property
+    def position(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in POSITION_FIELDS}
+
+    def begin_phase(self, *, train: bool, epoch: int) -> None:
+        self.train, self.in_phase, self.batches = train, True, 0
+        self.phase_idx += 1
+        if train:
+            self.train_phase_idx += 1
+            self.epoch = epoch
+
+    def end_phase(self, batches: int) -> None:
+        self.in_phase, self.batches = False, batches
+
+    def count_batches(self, count: int = 1) -> None:
+        self.batches += count
+
+    def end_step(self, *, updated: bool) -> None:
+        self.iteration += self.train
+        self.updates += updated
+
+    def pass_over(self, batches: int) -> None:
+        self.iteration += 1
+        self.batches += batches
+
+    def roll_back(self, bad_iterations: range) -> None:
+        self.rollbacks += 1
+        self.passed_over.update(bad_iterations)
+
+    def state_dict(self) -> dict[str, Any]:
+        counters = {name: getattr(self, name) for name in ("train", *COUNTERS, "rollbacks")}
+        return counters | {"passed_over": sorted(self.passed_over)}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Whichever counters it holds. Rollbacks are never undone."""
+        for name in state.keys() & {"train", *COUNTERS}:
+            setattr(self, name, state[name])
+        self.rollbacks = max(self.rollbacks, state.get("rollbacks", 0))
+        self.passed_over.update(state.get("passed_over", ()))

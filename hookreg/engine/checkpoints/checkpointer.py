@@ -1,0 +1,265 @@
+"""When a run is saved, which checkpoints are kept, and what the run resumes from."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+from hookreg.core.errors import ConfigError
+from hookreg.core.files import supersede
+from hookreg.core.incident import Incident
+from hookreg.core.log import log
+from hookreg.core.sections import CHECKPOINT
+from hookreg.diagnose.soundness import Soundness
+from hookreg.engine.checkpoints.background import BackgroundWriter
+from hookreg.engine.checkpoints.changes import config_changes, refuse_spent_keys
+from hookreg.engine.checkpoints.init_from import init_from
+from hookreg.engine.checkpoints.optimizer import differing
+from hookreg.engine.checkpoints.state import State, TrainingState
+from hookreg.engine.checkpoints.store import Checkpoint, CheckpointConfig, FileStore
+from hookreg.engine.control import Control
+from hookreg.engine.data.feed import Feed
+from hookreg.engine.dispatch import Dispatcher
+from hookreg.engine.parallel.base import Parallelism
+
+
+class Checkpointer:
+    """All ranks call it together, and rank 0 writes."""
+
+    def __init__(
+        self,
+        hooks: Dispatcher,
+        parallelism: Parallelism,
+        control: Control,
+        store: FileStore,
+        feeds: Mapping[str, Feed],
+    ) -> None:
+        self.task = task = hooks.task
+        self.store = store
+        self.writer = BackgroundWriter()
+        self.state = TrainingState(hooks, parallelism, feeds)
+        self.can_save = False  # whether this is a safe point
+        self.frozen = task.settings.test_only  # nothing more is saved
+        self.saves_at_end = False
+        self._hooks, self._parallelism, self._control = hooks, parallelism, control
+        self._config, self._progress = task.settings[CheckpointConfig], task.run_state.progress
+        self._soundness = Soundness(task)
+        self._best_iteration: int | None = None
+        self._resumed: Checkpoint | None = None
+        self._hosts_state: State | None = None
+        self._settings_before_start: list[dict[str, Any]] = []
+        self.mark_saved()
+
+    # Saving.
+
+    def _position(self) -> tuple[int, int, bool]:
+        return self._progress.phase_idx, self._progress.batches, self._progress.in_phase
+
+    def mark_saved(self) -> None:
+        self._saved_at = self._position()
+
+    def is_unsaved(self) -> bool:
+        return any(self._parallelism.gather(self._saved_at != self._position()))
+
+    def save_for_hook(self, *, best: bool) -> None:
+        if not self.can_save:
+            self.task.save_checkpoint()
+            return
+        # A later hook is promised the file, and so is a host's own code.
+        is_last = self._hooks.firing is self._hooks.plan[-1] and self.task.settings.host.owns_run
+        self.save(best=best, in_background=is_last)
+
+    def save(
+        self, *, best: bool = False, rewound: bool = False, in_background: bool = False
+    ) -> None:
+        control = self._control
+        with self.task.sections.inside(CHECKPOINT):
+            self.writer.wait()
+            if not (self.frozen or control.abort) and (unsound := self._soundness.check()):
+                control.report(unsound)
+            control.sync()
+            requested, control.save = control.save, False
+            if self.frozen and requested:
+                log.warning("Not saving: the run is only tested, or was saved when it stopped.")
+            if not (self.frozen or control.abort):
+                self._save(self._parallelism, best, rewound, in_background and not requested)
+
+    def _save(self, ranks: Parallelism, best: bool, rewound: bool, in_background: bool) -> None:
+        if best:
+            self._best_iteration = self.task.iteration
+        parts = ranks.gather_on_primary(self.state.capture_own())
+        if ranks.is_primary:
+            marks = {"best_iteration": self._best_iteration, "is_best": best, "rewound": rewound}
+            self.writer.write(
+                self._write, self.state.capture(parts) | marks, in_background=in_background
+            )
+        ranks.barrier()
+        self.mark_saved()
+
+    def _write(self, state: State) -> None:
+        log.debug("Saved %s.", self.store.write(state, state["iteration"]))
+        if state["is_best"]:
+            self.store.mark_best(state["iteration"])
+        self.store.prune(self._config.KEEP_LAST, state["best_iteration"])
+
+    def rescue(self, *, together: bool) -> None:
+        """Save a run that is failing. If the other ranks may be elsewhere, rank 0 does it alone."""
+        task = self.task
+        ranks = self._parallelism if together else Parallelism(task)
+        with task.sections.inside(CHECKPOINT):
+            ranks.barrier()
+            # A file that is there already is better: its hooks have seen nothing of the bad step.
+            is_new = task.updates > 0 and not self.store.path(task.iteration).exists()
+            is_wanted = self.saves_at_end and not (self.frozen or self._control.state_is_suspect)
+            if all(ranks.gather(is_new and is_wanted and not self._soundness.check())):
+                self._save(ranks, best=False, rewound=True, in_background=False)
+
+    def wait(self) -> None:
+        """Until the newest file is whole."""
+        with self.task.sections.inside(CHECKPOINT):
+            self.writer.wait()
+            self._parallelism.barrier()
+
+    # Resuming.
+
+    def load(self) -> None:
+        """For a host that owns the run: resume the folder if it has a checkpoint, or begin."""
+        task, test_only = self.task, self.task.settings.test_only
+        newest = self._load_newest()
+        if newest and "host" in newest.state:
+            raise ConfigError(
+                f"{newest.path} is from {newest.state['host']}, and lacks what the loop needs "
+                "to resume. Choose a new CHECKPOINT.DIR; INIT_FROM can bring the weights."
+            )
+        if newest and test_only:
+            # The file that a run began from is not what its owner wants tested.
+            began_from = newest.state["config"]["CHECKPOINT"]["INIT_FROM"]
+            if task.config["CHECKPOINT"]["INIT_FROM"] not in (None, began_from):
+                newest = None
+        if newest is not None:
+            self._restore(newest)
+        elif task.phase_idx >= 0:
+            raise ConfigError("This task has run and left no checkpoint. Build a new one.")
+        elif self._config.INIT_FROM is not None:
+            content = init_from(task.base_model, self._config.INIT_FROM, need_all=test_only)
+            if test_only and "ranks" in content:
+                self.state.restore_for_test(content)
+        elif test_only:
+            log.warning("There is no checkpoint, so the model is tested as it was built.")
+        self._resumed, self._settings_before_start = newest, self.state.optimizer.settings()
+        self.mark_saved()
+
+    def load_from_host(self, state: State | None) -> None:
+        """For a host that restores the model and the optimizer itself."""
+        if state is not None:
+            self.state.restore_from_host(state)
+        self._hosts_state = state
+        self.mark_saved()
+        if not self._parallelism.is_primary:
+            return
+        # An earlier run in this folder must neither be overwritten nor pass for this one.
+        if newer := [x for x in self.store.paths() if x > self.store.path(self.task.iteration)]:
+            if (newest := self.store.load_newest()) is not None and "host" not in newest.state:
+                raise ConfigError(
+                    f"{self.task.checkpoint_folder} holds a run of hookreg's own loop. Choose "
+                    "another CHECKPOINT.DIR."
+                )
+            what = "has checkpoints of an earlier run. They are now *.superseded."
+            log.warning("%s %s", self.store.folder, what)
+        incidents = [
+            self.task.checkpoint_folder / name for name in ("incidents.jsonl", "incidents")
+        ]
+        for path in newer + [x for x in incidents if x.exists() and self.task.iteration == 0]:
+            supersede(path)
+
+    def _load_newest(self, up_to: int | None = None) -> Checkpoint | None:
+        with self.task.sections.inside(CHECKPOINT):
+            checkpoint = self.store.load_newest(up_to)
+            # This also holds rank 0 back from renaming files until all have read theirs.
+            found = self._parallelism.gather(checkpoint and checkpoint.path.name)
+        if len(set(found)) > 1:
+            raise ConfigError(
+                f"The ranks find different checkpoints in {self.store.folder}: {found}"
+            )
+        return checkpoint
+
+    def _restore(self, checkpoint: Checkpoint) -> None:
+        task, state = self.task, checkpoint.state
+        changes = config_changes(state["config"], task.config, task.settings.defaults)
+        try:
+            if task.settings.test_only:
+                self.state.restore_model(state)
+                self.state.restore_for_test(state)
+                log.info("Testing %s.", checkpoint.path)
+                return
+            refuse_spent_keys(state["config"], task.config)
+            changes += self.state.restore(state)
+        except ConfigError as error:
+            advice = "Undo that, or choose a new CHECKPOINT.DIR; INIT_FROM can bring the weights."
+            lines = [f"Cannot resume {checkpoint.path}: {error}.", *changes, advice]
+            raise ConfigError("\n".join(lines)) from error
+        self.state.restore_hooks(state)
+        self._best_iteration = state["best_iteration"]
+        log.info("Resuming %s at iteration %d.", checkpoint.path, task.iteration)
+        if changes:
+            what = "The config has changed, and the new values apply to what is left:"
+            log.info("%s", "\n".join([what, *changes]))
+        self.state.warn_of_gaps(state)
+
+    @contextmanager
+    def resuming(self) -> Iterator[None]:
+        """After `on_start`, around opening the phase again: put the run exactly where it was."""
+        checkpoint, hosts_state = self._resumed, self._hosts_state
+        self._resumed = self._hosts_state = None
+        self.state.frozen.start()
+        if checkpoint is not None:
+            self._set_aside_corrupt(checkpoint)
+        if checkpoint is None or self.task.settings.test_only:
+            with self.state.reopening(hosts_state):
+                yield
+            return
+        settings = zip(self._settings_before_start, self.state.optimizer.settings(), strict=False)
+        set_in_on_start = [differing(before, after) for before, after in settings]
+        with self.state.restoring(checkpoint.state):
+            yield
+        for group, changed in zip(self.task.optimizer.param_groups, set_in_on_start, strict=False):
+            group.update(changed)
+        # A kill can come between a file and its link, and a corrupt file may have been the best.
+        if self._parallelism.is_primary and (checkpoint.state["is_best"] or checkpoint.corrupt):
+            self.store.mark_best(self._best_iteration)
+
+    @contextmanager
+    def rolling_back(self, incident: Incident) -> Iterator[None]:
+        """Go back to before the bad steps, which are left out when the run reaches them again."""
+        last_bad = self.task.iteration
+        first_bad = min(incident.details.get("first_bad_iteration", last_bad), last_bad)
+        self.wait()
+        checkpoint = self._load_newest(up_to=first_bad)
+        assert checkpoint is not None
+        self.state.restore(checkpoint.state)
+        self.state.restore_hooks(checkpoint.state)
+        self._best_iteration = checkpoint.state["best_iteration"]
+        if self._parallelism.is_primary:
+            self.store.supersede_after(checkpoint)
+            self.store.mark_best(self._best_iteration)
+        if self.task.iteration > first_bad:
+            advice = "Raise CHECKPOINT.KEEP_LAST."
+            log.warning("No checkpoint is as old as iteration %d. %s", first_bad, advice)
+            first_bad = self.task.iteration
+        self._progress.roll_back(range(first_bad, last_bad + 1))
+        passed_over = f"The batches of iterations {first_bad} to {last_bad} will be passed over."
+        log.warning("Back at %s. %s", checkpoint.path, passed_over)
+        self._set_aside_corrupt(checkpoint)
+        with self.state.restoring(checkpoint.state):
+            yield
+        self.save()  # so that a resumed run passes over them too
+
+    def _set_aside_corrupt(self, checkpoint: Checkpoint) -> None:
+        for path, reason in checkpoint.corrupt.items() if self._parallelism.is_primary else ():
+            # Under another name, so that it takes no healthy file's place among the newest.
+            kept = path.replace(path.with_name(f"{path.name}.corrupt"))
+            message = f"{path} cannot be used: {reason}.\nIt is kept as {kept.name}."
+            self._control.report(
+                Incident("corrupt_checkpoint", f"{message} Using {checkpoint.path.name} instead.")
+            )

@@ -1,0 +1,187 @@
+"""What hooks and signals ask for on one rank, and what all ranks have agreed to do about it."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from signal import Signals
+
+from hookreg.core.errors import TrainingAborted
+from hookreg.core.hook import Hook
+from hookreg.core.incident import Incident
+from hookreg.core.log import log
+from hookreg.engine.dispatch import Dispatcher
+from hookreg.engine.outcome import write_incident
+from hookreg.engine.parallel.base import Parallelism
+from hookreg.engine.parallel.flags import Flags, Load, LoaderFailed, OutOfStep, SyncPoint
+from hookreg.engine.signals import SignalWatch
+
+
+class Control:
+    """The public attributes change only in a sync, and so are the same on all ranks."""
+
+    def __init__(
+        self,
+        hooks: Dispatcher,
+        parallelism: Parallelism,
+        signals: SignalWatch,
+        has_checkpoint: Callable[[], object],
+    ) -> None:
+        self.stop_reason: str | None = None
+        self.save = False
+        self.signal: Signals | None = None
+        self.abort: Incident | None = None  # the first with the action `stop`
+        self.state_is_suspect = False
+        self._hooks, self._parallelism, self._signals = hooks, parallelism, signals
+        self._task, self._state = hooks.task, hooks.task.run_state
+        self._has_checkpoint = has_checkpoint
+        self._unsent = Flags()
+        self._local_vetoes = 0  # by rank_local hooks, which wait for the last of them
+
+    # On one rank.
+
+    def report(self, incident: Incident) -> None:
+        incident, step = self._feasible(incident.placed(self._task)), self._state.step
+        step.vetoes += incident.action != "warn" and step.is_open
+        self._unsent.state_is_suspect |= incident.action == "stop" and not step.is_open
+        self._unsent.incidents.append(incident)
+        if not self._parallelism.is_distributed:
+            self.sync()
+
+    def _feasible(self, incident: Incident) -> Incident:
+        is_open = self._state.step.is_open
+        if incident.action == "skip" and not is_open:
+            incident.action = "warn"
+            incident.message += "\nNothing was skipped: a skip must be asked for before the update."
+        elif incident.action == "rollback":
+            if not self._task.settings.host.owns_run:
+                obstacle = "Only hookreg's own loop can roll back."
+            elif not (is_open and self._task.train):
+                obstacle = "A rollback must be asked for in training, before the update."
+            elif not self._has_checkpoint():
+                obstacle = "There is no checkpoint to go back to."
+            else:
+                return incident
+            incident.action, incident.message = "stop", f"{incident.message}\n{obstacle}"
+        return incident
+
+    def skip_step(self) -> None:
+        if (step := self._state.step).is_open:
+            step.vetoes += 1
+            self._unsent.skip |= self._task.train and self._parallelism.is_distributed
+
+    def wants_to_abort(self) -> bool:
+        return any(incident.action == "stop" for incident in self._unsent.incidents)
+
+    def has_requests(self) -> bool:
+        state = self._state
+        is_stopping = state.from_hooks.stop_reason is not None
+        return state.save_requested or is_stopping or self._signals.received is not None
+
+    def take_flags(self) -> Flags:
+        flags, self._unsent = self._unsent, Flags()
+        flags.save, self._state.save_requested = self._state.save_requested, False
+        flags.stop_reason = self._task.stop_reason if self.stop_reason is None else None
+        flags.signal = self._signals.received if self.signal is None else None
+        return flags
+
+    def record_unsent(self) -> None:
+        """After a failure, when there will be no next sync."""
+        for incident in self.take_flags().incidents:
+            with suppress(OSError):
+                self._record(incident, write=True)
+
+    # On all ranks together.
+
+    def sync(self, point: SyncPoint = SyncPoint.BETWEEN_STEPS) -> None:
+        own = self.take_flags()
+        try:
+            ranks = self._parallelism.exchange(point, own, Load())
+        except OutOfStep:
+            if point is not SyncPoint.AFTER_BACKWARD:
+                raise
+            incident = _vetoed_alone(own.incidents).placed(self._task)
+            self._record(incident, write=True)
+            raise TrainingAborted(incident) from None
+        self.apply_flags(ranks.flags)
+
+    def apply_flags(self, ranks: Sequence[Flags]) -> None:
+        for flags in ranks:
+            self.save |= flags.save
+            self.state_is_suspect |= flags.state_is_suspect
+            self._state.step.vetoes += flags.skip and self._state.step.is_open
+            if self.stop_reason is None:
+                self.stop_reason = flags.stop_reason
+            if self.signal is None and flags.signal is not None:
+                self.signal = Signals(flags.signal)
+        if any(flags.incidents for flags in ranks):
+            self.accept(_distinct([flags.incidents for flags in ranks]))
+            self.sync()  # a hook may have answered one, in on_incident, on its rank alone
+        if any(flags.loader_failed for flags in ranks):
+            raise LoaderFailed
+
+    def accept(self, incidents: Sequence[Incident]) -> None:
+        """Incidents that every rank has."""
+        step = self._state.step
+        for incident in incidents:
+            if incident.action == "stop":
+                self.abort = self.abort or incident
+            elif incident.action == "rollback" and step.is_open:
+                step.rollback = step.rollback or incident
+            # If it is not open, a skip was for one rank's test batch, which is past.
+            step.vetoes += incident.action != "warn" and step.is_open
+            self._record(incident, write=self._parallelism.is_primary)
+            self._hooks.fire("on_incident", incident)
+
+    def is_vetoed_after(self, hook: Hook) -> bool:
+        """In `on_backward`. Most hooks decide alike on all ranks, and only the rest cost a wait."""
+        step = self._state.step
+        if not self._parallelism.is_distributed:
+            return step.vetoes > 0
+        has_vetoed = step.vetoes > self._local_vetoes
+        self._local_vetoes = step.vetoes
+        if (has_vetoed and not hook.rank_local) or hook is self._hooks.last_rank_local:
+            self._local_vetoes = 0
+            self.sync(SyncPoint.AFTER_BACKWARD)
+            return step.vetoes > 0
+        return False
+
+    def raise_if_aborted(self) -> None:
+        if self.abort is not None:
+            raise TrainingAborted(self.abort)
+
+    def is_agreed(self, error: BaseException) -> bool:
+        """Whether all ranks are leaving with this error."""
+        if isinstance(error, TrainingAborted):
+            return error.incident is self.abort
+        is_signalled = isinstance(error, SystemExit) and self.signal is not None
+        return is_signalled and error.args == (128 + (self.signal or 0),)
+
+    def _record(self, incident: Incident, *, write: bool) -> None:
+        log.log(logging.ERROR if incident.action == "stop" else logging.WARNING, "%s", incident)
+        if write:
+            write_incident(self._task, incident)
+
+
+def _distinct(by_rank: Sequence[Sequence[Incident]]) -> list[Incident]:
+    """What several ranks saw alike, once; and no echo of a fault that another has explained."""
+    first_seen_by: dict[object, int] = {}
+    incidents = [
+        x
+        for rank, own in enumerate(by_rank)
+        for x in own
+        if first_seen_by.setdefault((x.kind, x.message, x.iteration), rank) == rank
+    ]
+    explained = [incident for incident in incidents if not incident.details.get("unexplained")]
+    return explained if any(incident.action != "warn" for incident in explained) else incidents
+
+
+def _vetoed_alone(incidents: Sequence[Incident]) -> Incident:
+    asked = "".join(f"\nIt reported {x.kind}: {x.message}" for x in incidents)
+    return Incident(
+        "rank_divergence",
+        "a hook vetoed the update in on_backward on this rank alone, and the others have made it."
+        f"{asked}\nA hook that decides there on one rank's data must set rank_local = True.",
+        "stop",
+    )

@@ -1,1 +1,0 @@
-"""The guarded update inside a loop that someone else runs."""

@@ -1,0 +1,36 @@
+"""One launch of hookreg's own loop, with its signal handlers and its watchdog."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, closing
+
+from hookreg.core.hook import Hook
+from hookreg.core.task import Task
+from hookreg.engine.data import make_feeds
+from hookreg.engine.engine import Engine
+from hookreg.engine.loop import Runner
+from hookreg.engine.signals import SignalWatch
+from hookreg.engine.watchdog.thread import watching
+
+
+def launch(task: Task, hooks: Sequence[Hook], save_config: Callable[[Task], None]) -> None:
+    with SignalWatch() as signals, watching(task) as watchdog, ExitStack() as stack:
+        engine = None
+        try:
+            for root in task.root_modules():
+                if not root.training:  # as pretrained models arrive
+                    root.train()
+            feeds = {name: stack.enter_context(closing(x)) for name, x in make_feeds(task).items()}
+            engine = Engine(task, hooks, save_config, feeds=feeds, signals=signals)
+            Runner(engine, feeds, signals).run()
+        except BaseException as error:
+            is_agreed = engine is not None and engine.control.is_agreed(error)
+            cause = None if is_agreed or watchdog is None else watchdog.first_failure(error)
+            # A broken connection is only how this rank has learnt of another's failure.
+            shown = error if cause is None else cause.as_error()
+            if engine is not None:
+                engine.fail(shown)
+            if shown is error:
+                raise
+            raise shown from None

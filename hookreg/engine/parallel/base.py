@@ -1,0 +1,85 @@
+"""The interface, in its form for one process."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple, TypeVar
+
+from torch import Tensor
+
+from hookreg.core.hook import Hook
+from hookreg.core.incident import Incident
+from hookreg.core.protocols import Meter
+from hookreg.core.state.step import Step
+from hookreg.core.task import Task
+from hookreg.engine.parallel.flags import Exchange, Flags, Load, SyncPoint
+
+Value = TypeVar("Value")
+TakeFlags = Callable[[], Flags]
+
+
+class Reduction(NamedTuple):
+    weight: float  # what the gradients should have been divided by; 0 if no rank had any data
+    flags: list[Flags]
+    incidents: list[Incident]
+
+
+class Parallelism:
+    """All ranks call each method together."""
+
+    is_distributed = False
+    # Of the last step, on all ranks together. It is a guess at the next one's.
+    step_weight: float | None = None
+
+    def __init__(self, task: Task) -> None:
+        self.task = task
+        self.is_primary = task.rank == 0
+
+    def close(self, *, failed: bool) -> None:
+        """Leave the user's objects as they were given."""
+
+    def gather(self, value: Value) -> list[Value]:
+        return [value]
+
+    def gather_on_primary(self, value: Value) -> list[Value]:
+        """Empty on the other ranks."""
+        return [value]
+
+    def broadcast(self, value: Value, source: int = 0) -> Value:
+        return value
+
+    def barrier(self) -> None:
+        pass
+
+    def exchange(self, point: SyncPoint, flags: Flags, load: Load) -> Exchange:
+        return Exchange([load], [flags])
+
+    def check_same_plan(self, hooks: Sequence[Hook]) -> None:
+        """Refuse ranks that would not come to the same sync points."""
+
+    def wrap_model(self) -> None:
+        """Before each train step, because a hook may have frozen or thawed parameters."""
+
+    def expected_weight(self, own_weight: float) -> float:
+        """What to divide a step's losses by, if this rank's batches weigh this much."""
+        return own_weight or 1.0
+
+    def backward(self, loss: Tensor, step: Step, take_flags: TakeFlags) -> None:
+        if step.last_batch.weight:  # else its loss is the mean of nothing
+            loss.backward()
+
+    def reduce(self, step: Step, take_flags: TakeFlags) -> Reduction:
+        """After the step's last backward pass. All ranks then have the same gradients."""
+        return Reduction(step.weight, [], [])
+
+    def all_reduce_gradients(self) -> None:
+        """For a step that ends although its last backward pass was told that more would follow."""
+
+    def broadcast_buffers(self, source: int = 0) -> None:
+        pass
+
+    def prepare_meters(self, meters: Mapping[str, Meter]) -> None:
+        """Refuse those that cannot be combined."""
+
+    def combine_meters(self, meters: Mapping[str, Meter]) -> None:
+        """Give each the state of all ranks."""

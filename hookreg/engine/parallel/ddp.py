@@ -1,0 +1,180 @@
+"""Several ranks, whose gradients the host's own DistributedDataParallel averages."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import torch
+import torch.distributed as dist
+from pydantic import PositiveFloat
+from torch import Tensor, nn
+
+from hookreg.core import rng
+from hookreg.core.collectives import GroupCollectives
+from hookreg.core.errors import ConfigError
+from hookreg.core.hook import Hook, names_by_event
+from hookreg.core.protocols import Meter
+from hookreg.core.settings import RunConfig
+from hookreg.core.state.optimization import OptimizerConfig
+from hookreg.core.state.step import Step
+from hookreg.core.task import Task
+from hookreg.engine.parallel.base import Parallelism, Reduction, TakeFlags, Value
+from hookreg.engine.parallel.flags import Exchange, Flags, Load, OutOfStep, SyncPoint
+from hookreg.engine.parallel.group import NO_TIMEOUT
+from hookreg.engine.parallel.meters import combine, keep_local
+
+_NO_FLAGS = Flags()
+# They decide when ranks sync. The others, such as the batch size, may differ between ranks.
+_SHARED_KEYS = {
+    *("SEED_VALUE", "TEST_ONLY", "TEST_EVERY_NUM_EPOCH", "TEST_EVERY_NUM_ITERS"),
+    *("num_epochs", "max_iterations", "accumulate_steps", "uneven_inputs"),
+}
+
+
+@dataclass(frozen=True)
+class DdpConfig:
+    uneven_inputs: Literal["continue", "stop", "error"] = "continue"
+    find_unused_parameters: bool = False
+    stall_timeout: PositiveFloat = 600
+
+
+class DataParallel(Parallelism):
+    """Its process groups are apart from the default one, which hooks and losses use.
+
+    Control messages go by gloo, and so never wait for a GPU.
+    """
+
+    is_distributed = True
+
+    def __init__(self, task: Task) -> None:
+        super().__init__(task)
+        timeout = NO_TIMEOUT if task.settings.host.owns_run else None  # no watchdog there
+        self._control = GroupCollectives(dist.new_group(backend="gloo", timeout=timeout), rng.CPU)
+        self._gradient_group = dist.new_group(timeout=timeout)
+        self._averaged_over = task.world_size  # 1 if gradients are summed
+        self._patches = ExitStack()
+        self._receive: Callable[[], Exchange] | None = None
+        self.batches_before = 0  # of this rank, in this epoch
+
+    def close(self, *, failed: bool) -> None:
+        self._patches.close()
+        # After a failure, tearing a group down can wait for ranks that are gone.
+        for group in () if failed else (self._gradient_group, self._control.group):
+            dist.destroy_process_group(group)
+
+    def gather(self, value: Value) -> list[Value]:
+        return self._control.gather_objects(value)
+
+    def gather_on_primary(self, value: Value) -> list[Value]:
+        values: list[Any] = [None] * self.task.world_size if self.is_primary else []
+        dist.gather_object(value, values or None, 0, self._control.group)
+        return values
+
+    def broadcast(self, value: Value, source: int = 0) -> Value:
+        box = [value]
+        dist.broadcast_object_list(box, source, self._control.group)
+        return box[0]
+
+    def barrier(self) -> None:
+        self._control.barrier()
+
+    def exchange(self, point: SyncPoint, flags: Flags, load: Load) -> Exchange:
+        return self._send(point, flags, load)()
+
+    def _send(self, point: SyncPoint, flags: Flags, load: Load) -> Callable[[], Exchange]:
+        """Returns at once, with the function that waits for the other ranks."""
+        sent = torch.tensor([point, flags != _NO_FLAGS, *load], dtype=torch.float64)
+        received = [torch.empty_like(sent) for _ in range(self._control.world_size)]
+        work = dist.all_gather(received, sent, self._control.group, async_op=True)
+        self.task.sections.waiting_at = point
+
+        def receive() -> Exchange:
+            work.wait()
+            self.task.sections.waiting_at = 0
+            rows = [row.tolist() for row in received]
+            if any(row[0] != point for row in rows):
+                raise OutOfStep("The ranks are out of step: another has skipped an update alone.")
+            all_flags = self.gather(flags) if any(row[1] for row in rows) else []
+            return Exchange([Load(*row[2:]) for row in rows], all_flags)
+
+        return receive
+
+    def check_same_plan(self, hooks: Sequence[Hook]) -> None:
+        task = self.task
+        sections = (vars(task.settings[kind]) for kind in (RunConfig, OptimizerConfig, DdpConfig))
+        own = {key: x for section in sections for key, x in section.items() if key in _SHARED_KEYS}
+        own |= {f"the hooks of {event}": names for event, names in names_by_event(hooks).items()}
+        own |= {"meters": list(task.meters), "having test data": task.test_data is not None}
+        first, *others = self.gather(own)
+        for rank, other in enumerate(others, 1):
+            for what in (what for what in first if first[what] != other[what]):
+                raise ConfigError(
+                    f"The ranks differ in {what}: rank 0 has {first[what]}, and rank {rank} has "
+                    f"{other[what]}.\nGive all the same. A hook for rank 0 alone is primary_only."
+                )
+
+    def expected_weight(self, own_weight: float) -> float:
+        """With even batches the guess is exact, and the gradients are plain DDP's to the bit."""
+        if not self.step_weight:
+            self.step_weight = (max(self.gather(own_weight)) or 1.0) * self.task.world_size
+        return self.step_weight / self._averaged_over
+
+    def backward(self, loss: Tensor, step: Step, take_flags: TakeFlags) -> None:
+        if step.last_batch.weight:
+            loss.backward()
+            return
+        # The loss may have collectives in its backward pass, but its gradients must not count.
+        # A zero to start from is not enough: times a NaN, it is a NaN.
+        with ExitStack() as handles:
+            for parameter in self._trainable():
+                handles.enter_context(parameter.register_hook(torch.zeros_like))
+            loss.backward(torch.zeros_like(loss))
+
+    def _trainable(self) -> list[nn.Parameter]:
+        return [p for _, p in self.task.trained_parameters if p.requires_grad]
+
+    def _send_with_gradients(self, step: Step, flags: Flags) -> None:
+        weight, batches = step.weight, sum(not batch.is_filler for batch in step.batches)
+        load = Load(batches, weight, weight and step.loss * weight, self.batches_before)
+        self._receive = self._send(SyncPoint.WITH_GRADIENTS, flags, load)
+
+    def reduce(self, step: Step, take_flags: TakeFlags) -> Reduction:
+        self._send_with_gradients(step, take_flags())
+        return self._weigh(step, self._receive_with_gradients())
+
+    def _receive_with_gradients(self) -> Exchange:
+        receive, self._receive = self._receive, None
+        assert receive is not None
+        return receive()
+
+    def _weigh(self, step: Step, ranks: Exchange) -> Reduction:
+        step.batches_by_rank = [load.batches_so_far for load in ranks.loads]
+        if weight := sum(load.weight for load in ranks.loads):
+            step.loss_over_ranks = sum(load.loss_sum for load in ranks.loads) / weight
+            self.step_weight = weight
+        return Reduction(weight / self._averaged_over, ranks.flags, [])
+
+    def all_reduce_gradients(self) -> None:
+        self._all_reduce(self._trainable(), has_data=True)
+
+    def _all_reduce(self, parameters: Sequence[nn.Parameter], *, has_data: bool) -> None:
+        """A parameter that no rank has used gets no gradient."""
+        used = [has_data and parameter.grad is not None for parameter in parameters]
+        users = torch.tensor(used, dtype=torch.int32, device=self.task.device)
+        dist.all_reduce(users, group=self._gradient_group)
+        for parameter, count in zip(parameters, users.tolist(), strict=True):
+            own = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
+            if count:
+                dist.all_reduce(own, group=self._gradient_group)
+            parameter.grad = own.div_(self._averaged_over) if count else None
+
+    def prepare_meters(self, meters: Mapping[str, Meter]) -> None:
+        for name, meter in meters.items():
+            keep_local(name, meter, self._patches)
+
+    def combine_meters(self, meters: Mapping[str, Meter]) -> None:
+        for meter in meters.values():
+            combine(meter, self.gather, self.task.device)

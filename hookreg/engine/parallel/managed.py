@@ -1,0 +1,203 @@
+"""Several ranks, where hookreg drives the reducer of DDP (its own wrapper, or the user's).
+
+DDP waits for every parameter's gradient on every rank. So a rank that has none for some (they are
+unused, or it had no batch) finishes the reduction with zeros, and says so in its flags.
+"""
+
+# No postponed annotations here: DDP checks those of its communication hook.
+import operator
+from collections.abc import Sequence
+from contextlib import ExitStack
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from hookreg.core import torch_internals
+from hookreg.core.buffers import buffer_slots
+from hookreg.core.errors import some
+from hookreg.core.incident import Incident
+from hookreg.core.modules import wrappers
+from hookreg.core.state.step import Step
+from hookreg.core.task import Task
+from hookreg.engine.parallel.base import Reduction, TakeFlags
+from hookreg.engine.parallel.ddp import DataParallel, DdpConfig
+from hookreg.engine.parallel.flags import Exchange, Flags, SyncPoint
+
+
+class ManagedDataParallel(DataParallel):
+    def __init__(self, task: Task) -> None:
+        super().__init__(task)
+        self.step_weight = 1.0
+        self._given = task.model
+        found = (x for x in wrappers(task.model) if isinstance(x, DistributedDataParallel))
+        self._users_ddp = ddp = next(found, None)
+        if ddp is None:
+            self._averaged_over = 1
+        self._ddp_finds_unused = bool(ddp and ddp.find_unused_parameters and not ddp.static_graph)
+        self._allows_unused = task.settings[DdpConfig].find_unused_parameters or bool(
+            ddp and (ddp.find_unused_parameters or ddp.static_graph)
+        )
+        self._wrapping = self._patches.enter_context(ExitStack())
+        self._wrapped: list[nn.Parameter] | None = None  # what was trainable then
+        self._inside: list[nn.Parameter] = []  # what the reducer reduces
+        self._outside: list[nn.Parameter] = []
+        self._buffer_slots = buffer_slots(task.base_model)
+        self._unused: tuple[str, ...] = ()
+
+    def wrap_model(self) -> None:
+        trainable, wrapped = self._trainable(), self._wrapped or ()
+        if len(trainable) != len(wrapped) or not all(map(operator.is_, trainable, wrapped)):
+            if self._users_ddp is None or self._wrapped is None:
+                self._wrap()
+            self._wrapped, inside = trainable, set(self._inside)
+            self._outside = [p for p in trainable if p not in inside]  # such as the loss's
+            for parameter in self._outside:
+                dist.broadcast(parameter.data, 0, self._gradient_group)
+            self._buffer_slots = buffer_slots(self.task.base_model)
+            self.broadcast_buffers()
+        if self._inside:
+            self._reducer.rebuild_buckets()
+
+    def _wrap(self) -> None:
+        """DDP's parameters are fixed, so our own is built anew when a hook freezes or thaws any."""
+        self._wrapping.close()
+        self._inside = [p for p in self._given.parameters() if p.requires_grad]
+        if (ddp := self._users_ddp) is not None:
+            self._reducer = torch_internals.Reducer(ddp)
+            self._inside = self._reducer.parameters()
+            self._wrapping.callback(self._reducer.broadcast_buffers_in_forward, True)
+        elif not self._inside:
+            return
+        else:
+            self.task.model = ddp = DistributedDataParallel(
+                self._given, process_group=self._gradient_group, gradient_as_bucket_view=True
+            )
+            ddp.register_comm_hook(None, self._sum_bucket)
+            self._reducer = torch_internals.Reducer(ddp)
+            self._wrapping.callback(setattr, self.task, "model", self._given)
+            self._wrapping.callback(self._reducer.remove_autograd_hooks)
+        self._reducer.broadcast_buffers_in_forward(False)  # but after each step
+        # `backward` starts the reduction itself, whichever way the task has called the model.
+        self._wrapping.enter_context(ddp.no_sync())
+        # After its first reduction DDP lays its buckets out anew. Doing that now, the same way each
+        # time, keeps the order of a sum of three ranks the same in a resumed run.
+        if ddp is not self._users_ddp or ddp.static_graph or self.task.world_size > 2:
+            self._backward_zeros(self._inside, prepare=True)
+            if self._reducer.awaits_static_graph:
+                self._reducer.finish_static_graph()
+            self.task.sections.waiting_at = 0
+            self.task.run_state.optimization.zero_grad()
+
+    def _sum_bucket(self, _state: object, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:
+        if bucket.is_last():  # under reentrant checkpointing, DDP waits before the pass is over
+            self.task.sections.waiting_at = SyncPoint.WITH_GRADIENTS
+        work = dist.all_reduce(bucket.buffer(), group=self._gradient_group, async_op=True)
+        summed: torch.futures.Future[Tensor] = work.get_future().then(lambda done: done.value()[0])
+        return summed
+
+    def backward(self, loss: Tensor, step: Step, take_flags: TakeFlags) -> None:
+        batch, inside = step.last_batch, self._inside
+        if batch is not step.batches[-1]:
+            if loss.requires_grad:
+                super().backward(loss, step, take_flags)
+            if step.batches[-1].is_filler and not batch.is_filler:
+                self._unused = self._without_gradient(inside)
+            return
+        earlier = {p: _stamp(p) for p in inside} if len(step.batches) > 1 else {}
+        missing: list[nn.Parameter] = []
+
+        def send_flags() -> None:
+            """They travel while DDP waits for the gradients, and so cost no wait of their own."""
+            missing.extend(p for p in inside if p.grad is None or earlier.get(p) == _stamp(p))
+            flags = take_flags()
+            flags.unused = self._unused if batch.is_filler else self._without_gradient(missing)
+            self._send_with_gradients(step, flags)
+
+        if loss.requires_grad:
+            if inside:
+                self._reducer.prepare_for_backward([loss])
+            with loss.register_hook(lambda _: torch_internals.call_after_backward(send_flags)):
+                super().backward(loss, step, take_flags)
+        else:
+            send_flags()
+        if missing and not (self._ddp_finds_unused and len(missing) < len(inside)):
+            self._backward_zeros(missing, prepare=not loss.requires_grad)
+
+    def _without_gradient(self, parameters: Sequence[nn.Parameter]) -> tuple[str, ...]:
+        unused = {p for p in parameters if p.grad is None and p.requires_grad}
+        return tuple(n for n, p in self.task.trained_parameters if p in unused) if unused else ()
+
+    def stand_by(self, flags: Flags) -> list[Flags]:
+        """Take part, with no batch, in a step that the other ranks have begun."""
+        self.wrap_model()
+        step = Step(self.task.readings)
+        self._send_with_gradients(step, flags)
+        if self._inside:
+            self._backward_zeros(self._inside, prepare=True)
+        return self.reduce(step, Flags).flags
+
+    def _backward_zeros(self, parameters: Sequence[nn.Parameter], *, prepare: bool) -> None:
+        """Autograd runs the newest view first, so parameters come in reverse, as in a real pass."""
+        modules = self.task.base_model.modules()
+        sparse = {module.weight for module in modules if getattr(module, "sparse", None) is True}
+        # The user's wrapper still waits for those that a hook has frozen since.
+        frozen = [p.requires_grad_() for p in parameters if not p.requires_grad]
+        with torch.enable_grad():
+            roots = [p if p in sparse else p.view_as(p) for p in parameters]
+        zeros = [
+            torch.zeros_like(p).to_sparse(1) if p in sparse else p.new_zeros(()).expand_as(p)
+            for p in parameters
+        ]
+        if prepare:
+            self._reducer.prepare_for_backward(roots)
+        torch.autograd.backward(roots, zeros)
+        for parameter in frozen:
+            parameter.requires_grad, parameter.grad = False, None
+
+    def reduce(self, step: Step, take_flags: TakeFlags) -> Reduction:
+        if self._outside:
+            self._all_reduce(self._outside, has_data=step.weight > 0)
+        ranks, self._unused = self._receive_with_gradients(), ()
+        # As DDP does, but from a rank that had data, and after backward, so that all save alike.
+        counts = [load.batches for load in ranks.loads]
+        self.broadcast_buffers(counts.index(max(counts)))
+        reduction = self._weigh(step, ranks)
+        if reduction.weight and any(flags.unused for flags in ranks.flags):
+            reduction.incidents.extend(self._drop_unused(step, ranks))
+        return reduction
+
+    def _drop_unused(self, step: Step, ranks: Exchange) -> list[Incident]:
+        """A parameter that no rank used has no gradient, as in one process."""
+        unused = {rank: ranks.flags[rank].unused for rank, x in enumerate(ranks.loads) if x.weight}
+        parameters = dict(self.task.trained_parameters)
+        for name in set(parameters).intersection(*unused.values()):
+            parameters[name].grad = None
+        step.unused_here = unused.get(self.task.rank, ())
+        first_ranks = {names: rank for rank, names in reversed(unused.items()) if names}
+        return [
+            Incident(
+                "unused_parameters",
+                "some trainable parameters get no gradient: "
+                f"{some((f'{name} {list(parameters[name].shape)}' for name in names), limit=12)}.\n"
+                "No weight was changed. Use them, freeze them with requires_grad_(False), or set "
+                "DDP.find_unused_parameters=true if that is meant.",
+                "stop",
+                rank=rank,
+                parameters=list(names),
+            )
+            for names, rank in first_ranks.items()
+            if not self._allows_unused
+        ]
+
+    @torch.no_grad()
+    def broadcast_buffers(self, source: int = 0) -> None:
+        if buffers := [b for _, owner, key in self._buffer_slots if (b := owner[key]) is not None]:
+            torch_internals.broadcast_coalesced(buffers, source, self._gradient_group)
+
+
+def _stamp(parameter: nn.Parameter) -> tuple[int, int] | None:
+    """It changes when a backward pass adds to the gradient."""
+    gradient = parameter.grad
+    return None if gradient is None else (id(gradient), torch_internals.version(gradient))

@@ -1,0 +1,97 @@
+"""Deciding what each rank runs in a step, when the ranks have different amounts of data."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable, Sequence
+
+from hookreg.core import rng
+from hookreg.core.batch import LastBatch, to_device
+from hookreg.core.errors import ConfigError
+from hookreg.core.log import log
+from hookreg.core.state.optimization import OptimizerConfig
+from hookreg.engine.data.feed import Feed
+from hookreg.engine.parallel.base import TakeFlags
+from hookreg.engine.parallel.ddp import DdpConfig
+from hookreg.engine.parallel.flags import Flags, Load, LoaderFailed, SyncPoint
+from hookreg.engine.parallel.managed import ManagedDataParallel
+
+
+class UnevenInputs:
+    """While every rank is known to have a full step left, none asks. Later they sync first."""
+
+    def __init__(
+        self,
+        feed: Feed,
+        parallelism: ManagedDataParallel,
+        take_flags: TakeFlags,
+        apply_flags: Callable[[Sequence[Flags]], None],
+    ) -> None:
+        self.feed = feed
+        self.parallelism = parallelism
+        self.task = task = parallelism.task
+        self._take_flags, self._apply_flags = take_flags, apply_flags
+        self._step_size = task.settings[OptimizerConfig].accumulate_steps
+        self._policy = "continue" if feed.is_sharded else task.settings[DdpConfig].uneven_inputs
+        self._certain_steps = 0
+
+    def begin_phase(self) -> None:
+        left = self.parallelism.gather(self.feed.certain_batches())
+        self._certain_steps = min(left) // self._step_size
+
+    def balance(self, batches: list[LastBatch], *, loader_failed: bool) -> list[LastBatch]:
+        """This rank's batches with any fillers. Empty, on all ranks, when the epoch is over."""
+        parallelism = self.parallelism
+        parallelism.batches_before = self.feed.batches_done
+        # They sync before the run's first step too, for a weight to expect.
+        is_certain = self._certain_steps > 0 and self.task.iteration > 0
+        self._certain_steps -= 1
+        if is_certain and not loader_failed:
+            if len(batches) < self._step_size:
+                raise ConfigError("The training data ended before the length that it declares.")
+            return batches
+
+        own = self._take_flags()
+        own.loader_failed = loader_failed
+        if is_certain:
+            self._apply_flags(parallelism.stand_by(own))
+            raise LoaderFailed
+        load = Load(len(batches), sum(batch.weight for batch in batches), 0, self.feed.batches_done)
+        loads, flags = parallelism.exchange(SyncPoint.BEFORE_STEP, own, load)
+        self._apply_flags(flags)
+        has_data = [load.batches_so_far > 0 for load in loads]
+        if not (any if self._policy == "continue" else all)(has_data):
+            where = f"in pass {self.feed.epoch} on rank {has_data.index(False)}"
+            raise ConfigError(f"The training data gave no batch {where}.")
+        counts = [int(load.batches) for load in loads]
+        if self._policy == "error" and min(counts) < max(counts):
+            advice = "DDP.uneven_inputs=continue would train on them all."
+            raise ConfigError(f"{self._describe(loads)}. {advice}")
+        if self._policy == "stop" and min(counts) == 0 < max(counts):
+            what = self._describe(loads)
+            log.warning("%s, which this epoch leaves out (DDP.uneven_inputs=stop).", what)
+            return []
+        # Not at the end of an epoch, which a run that is tested by iterations may never reach.
+        if weight := sum(load.weight for load in loads):
+            parallelism.step_weight = weight
+        if min(counts) == max(counts):
+            return batches
+        # A real batch, so that the model, the loss and the hooks run as on any other rank.
+        source = counts.index(max(counts))
+        own_sample = to_device(batches[-1].sample, rng.CPU) if self.task.rank == source else None
+        sample = parallelism.broadcast(own_sample, source)
+        fillers = range(max(counts) - len(batches))
+        return [*batches, *(LastBatch(copy.deepcopy(sample), is_filler=True) for _ in fillers)]
+
+    def _describe(self, loads: Sequence[Load]) -> str:
+        totals = self.parallelism.gather(self.feed.count_batches())
+        seen = [load.batches_so_far for load in loads]
+        least = min(seen)
+        rests = []
+        for rank, (load, count, total) in enumerate(zip(loads, seen, totals, strict=True)):
+            done = max(least, int(load.batches_before))
+            if count > done:
+                left = f"at least {count - done}" if total is None else total - done
+                rests.append(f"rank {rank} had {left} more")
+        rest = ", ".join(rests)
+        return f"Rank {seen.index(least)} ran out of data after {least} batches, and {rest}"

@@ -1,1 +1,0 @@
-"""Many processes: joining them, agreeing among them, reducing gradients, watching for stalls."""

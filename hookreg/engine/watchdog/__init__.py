@@ -1,0 +1,1 @@
+"""Ending a job that has stalled or lost a rank, and saying why."""
