@@ -12,7 +12,7 @@ test: $(READY)
 	$(BIN)/python -m pytest -n 2 -m 'not slow' $(ARGS)
 
 test-ecosystem: $(ECOSYSTEM)/.installed
-	$(ECOSYSTEM)/bin/python -m pytest -n 2 $(or $(ARGS),tests/ecosystem tests/test_*.py)
+	$(ECOSYSTEM)/bin/python -m pytest -n 2 $(or $(ARGS),-o norecursedirs=formats tests)
 
 lint: $(READY)
 	$(BIN)/ruff check .
