@@ -154,6 +154,12 @@ def assert_identical(first, second):
     torch.testing.assert_close(first, second, rtol=0, atol=0)
 
 
+def assert_near(found, stored, tolerance):
+    """Two results of `scenarios.summary`."""
+    assert found["numbers"] == stored["numbers"]
+    torch.testing.assert_close(found["tensors"], stored["tensors"], rtol=0, atol=tolerance)
+
+
 def write(path, text):
     path = Path(path)
     path.parent.mkdir(parents=True, exist_ok=True)

@@ -70,9 +70,9 @@ def test_each_way_that_a_run_stands_is_told(report):
     assert "steps.jsonl that could not be read: 1." in page
 
 
-def test_a_folder_of_the_first_format_has_a_report(report):
-    [source] = {path.parent for path in (ROOT / "tests/formats/v1").rglob("metrics.jsonl")}
-    shutil.copytree(source, "run")
+@pytest.mark.parametrize("source", ["run", "attach/run", "lightning/run", "two_ranks/run"])
+def test_a_folder_of_the_first_format_has_a_report(report, source):
+    shutil.copytree(ROOT / "tests/formats/v1" / source, "run")
     assert "loss, by phase" in report()
 
 
