@@ -3,7 +3,7 @@ BIN := .venv/bin
 ECOSYSTEM := .venv-ecosystem
 READY := .venv/.installed
 
-.PHONY: run test test-ecosystem lint drill soak bench bench-ddp
+.PHONY: run test test-ecosystem lint drill soak compat bench bench-ddp
 
 run: $(READY)
 	$(BIN)/hookreg train $(ARGS)
@@ -25,6 +25,9 @@ drill: $(READY)
 
 soak: $(READY)
 	$(BIN)/python tests/soak.py $(ARGS)
+
+compat: $(READY)
+	$(BIN)/python tests/compat.py $(ARGS)
 
 bench: $(ECOSYSTEM)/.installed
 	$(ECOSYSTEM)/bin/python benchmarks/step.py
