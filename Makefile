@@ -17,6 +17,8 @@ test-ecosystem: $(ECOSYSTEM)/.installed
 lint: $(READY)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
+	@# ruff lets a private name pass if it also ends in an underscore.
+	! grep -rnE '(torch|dist|nn)(\.\w+)*\._[a-zA-Z]\w*_\b' hookreg --include='*.py' --exclude=torch_internals.py
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 

@@ -13,7 +13,6 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
-import torch._dynamo  # or each forked process would import it anew
 from scenarios import EMA, FP16, data, forked, interrupt, net, sgd
 from torch.nn import functional as F
 from torch.nn.parallel import DistributedDataParallel

@@ -3,7 +3,6 @@ import sys
 
 import pytest
 import torch
-import torch._dynamo  # every optimizer imports it, and so would each forked rank
 from support import Outcome
 
 from hookreg import cli

@@ -15,7 +15,6 @@ import time
 from pathlib import Path
 
 import torch
-import torch._dynamo  # or each launch would import it anew
 from support import Augmented, assert_identical, checkpoints, hook, lines, load, make_task
 from torch import nn
 

@@ -91,7 +91,7 @@ class BufferSnapshot:
                         del now[name]
 
     @contextmanager
-    def lent(self) -> Iterator[None]:
+    def swapped_in(self) -> Iterator[None]:
         """Bind copies from the snapshot for a while. A write would spoil a pending backward."""
         current = [owner[key] for owner, key in self._slots]
         copies = {

@@ -53,7 +53,7 @@ class Hook:
     before: Sequence[str] = ()
     after: Sequence[str] = ()
     primary_only: bool = False
-    # True if `on_backward` may object to the step on some ranks only. It costs the ranks a wait.
+    # True if `on_backward` may veto the step on some ranks only. It costs the ranks a wait.
     rank_local: bool = False
     # Events that it handles, but can do without in a loop that cannot supply them.
     optional_events: Sequence[str] = ()

@@ -22,7 +22,7 @@ class Monitor:
         self._mode_key = mode_key
 
     def start(self, task: Task) -> None:
-        """Settle the direction, which also finds a misspelt name before training."""
+        """Choose the direction, which also finds a misspelt name before training."""
         if self.mode != "auto":
             return
         set_mode = f"set {self._mode_key} to min or max"

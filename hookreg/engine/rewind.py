@@ -1,4 +1,4 @@
-"""Lending out the state at the start of a step, so that the step can be run again."""
+"""Going back to the start of a step for a while, so that it can be run again."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ def rewound(task: Task, buffers: BufferSnapshot) -> Iterator[None]:
         parameter.grad = None
     ranks, task.dist = task.dist, Alone(task.rank, task.world_size)
     try:
-        with rng.preserved(task.device), buffers.lent(), _attributes_preserved(task):
+        with rng.preserved(task.device), buffers.swapped_in(), _attributes_preserved(task):
             buffers.restore_attributes()
             with _Contained(gradients):
                 yield

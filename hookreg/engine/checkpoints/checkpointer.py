@@ -11,7 +11,7 @@ from hookreg.core.files import supersede
 from hookreg.core.incident import Incident
 from hookreg.core.log import log
 from hookreg.core.sections import CHECKPOINT
-from hookreg.diagnose.soundness import Soundness
+from hookreg.diagnose.finite_state import FiniteStateCheck
 from hookreg.engine.checkpoints.background import BackgroundWriter
 from hookreg.engine.checkpoints.changes import config_changes, refuse_spent_keys
 from hookreg.engine.checkpoints.init_from import init_from
@@ -44,7 +44,7 @@ class Checkpointer:
         self.saves_at_end = False
         self._hooks, self._parallelism, self._control = hooks, parallelism, control
         self._config, self._progress = task.settings[CheckpointConfig], task.run_state.progress
-        self._soundness = Soundness(task)
+        self._finite_state = FiniteStateCheck(task)
         self._best_iteration: int | None = None
         self._resumed: Checkpoint | None = None
         self._hosts_state: State | None = None
@@ -76,8 +76,8 @@ class Checkpointer:
         control = self._control
         with self.task.sections.inside(CHECKPOINT):
             self.writer.wait()
-            if not (self.frozen or control.abort) and (unsound := self._soundness.check()):
-                control.report(unsound)
+            if not (self.frozen or control.abort) and (incident := self._finite_state.check()):
+                control.report(incident)
             control.sync()
             requested, control.save = control.save, False
             if self.frozen and requested:
@@ -112,7 +112,7 @@ class Checkpointer:
             # A file that is there already is better: its hooks have seen nothing of the bad step.
             is_new = task.updates > 0 and not self.store.path(task.iteration).exists()
             is_wanted = self.saves_at_end and not (self.frozen or self._control.state_is_suspect)
-            if all(ranks.gather(is_new and is_wanted and not self._soundness.check())):
+            if all(ranks.gather(is_new and is_wanted and not self._finite_state.check())):
                 self._save(ranks, best=False, rewound=True, in_background=False)
 
     def wait(self) -> None:

@@ -1,7 +1,7 @@
 """Sampling from an indexable dataset.
 
 The order depends on the seed and the epoch alone, and the random numbers of a batch on those and
-its first sample. So any position can be taken up at once, with any number of workers.
+its first sample. So any position can be resumed at once, with any number of workers.
 """
 
 from __future__ import annotations

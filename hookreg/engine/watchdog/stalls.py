@@ -21,7 +21,7 @@ _TORCH_DISTRIBUTED = str(Path(dist.__file__).parent)
 
 
 @dataclass(frozen=True)
-class Sighting:
+class RankStatus:
     tick: int
     position: list[int]  # phase, batches, and whether the gradients are on their way
     collectives: int  # how many the default group has begun
@@ -37,13 +37,13 @@ class Sighting:
         return self.position, self.collectives, self.place, self.is_waiting
 
 
-def sight(task: Task, thread: int, tick: int) -> Sighting:
+def status_of(task: Task, thread: int, tick: int) -> RankStatus:
     frames = list(traceback.walk_stack(sys._current_frames()[thread]))  # noqa: SLF001 (documented)
     stack = traceback.StackSummary.extract(iter(frames), limit=40)
     # The engine says when it waits. Users' own collectives show only in the stack.
     in_collective = any(call.filename.startswith(_TORCH_DISTRIBUTED) for call in stack[:3])
     waiting_at = task.sections.waiting_at
-    return Sighting(
+    return RankStatus(
         tick=tick,
         position=[task.phase_idx, task.batches, waiting_at == SyncPoint.WITH_GRADIENTS],
         collectives=torch_internals.collectives_begun(),
@@ -56,7 +56,7 @@ def sight(task: Task, thread: int, tick: int) -> Sighting:
     )
 
 
-class StallJudge:
+class StallDetector:
     """A stall is a rank that has waited for the timeout, while no rank has got any further.
 
     If none is waiting, all are busy with something long, such as compiling. Times are this rank's
@@ -73,10 +73,10 @@ class StallJudge:
             self._since[key] = value, time.monotonic()
         return time.monotonic() - self._since[key][1]
 
-    def is_held_up(self, own: Sighting) -> bool:
+    def is_held_up(self, own: RankStatus) -> bool:
         return self._unchanged_for("own", own.progress) > 0.01 and own.is_waiting
 
-    def verdict(self, ranks: Sequence[Sighting | None]) -> Incident | None:
+    def find_stall(self, ranks: Sequence[RankStatus | None]) -> Incident | None:
         idle = [self._unchanged_for(("at", n), x and x.progress) for n, x in enumerate(ranks)]
         silence = [self._unchanged_for(("tick", n), x and x.tick) for n, x in enumerate(ranks)]
         heard = {n: x for n, x in enumerate(ranks) if x and silence[n] < self.timeout / 2}
@@ -121,7 +121,7 @@ class StallJudge:
         )
 
 
-def _describe(rank: int, seen: Sighting | None, answers: bool) -> str:
+def _describe(rank: int, seen: RankStatus | None, answers: bool) -> str:
     if seen is None:
         return f"Rank {rank} has not started the run."
     where = f"{seen.place}, at iteration {seen.iteration}"

@@ -28,11 +28,11 @@ from hookreg.core.log import as_plain_text, log
 from hookreg.core.task import Task
 from hookreg.engine.outcome import write_incident
 from hookreg.engine.parallel.ddp import DdpConfig
-from hookreg.engine.watchdog.stalls import Sighting, StallJudge, sight
+from hookreg.engine.watchdog.stalls import RankStatus, StallDetector, status_of
 
 # How long a rank may take to notice by itself that another has failed.
 _GRACE_SECONDS = 10
-_FAREWELL_SECONDS = 3
+_EXIT_SECONDS = 3
 _runs = itertools.count()
 
 
@@ -72,7 +72,7 @@ class Watchdog:
         self._store = dist.PrefixStore(f"watchdog/{next(_runs)}", torch_internals.default_store())
         self._main_thread = threading.get_ident()
         self._launcher = os.getppid() if "TORCHELASTIC_RUN_ID" in os.environ else None
-        self._judge = StallJudge(task.rank, task.settings[DdpConfig].stall_timeout)
+        self._detector = StallDetector(task.rank, task.settings[DdpConfig].stall_timeout)
         self._failure: Failure | None = None
         self._failure_seen_at = 0.0
         self._done = threading.Event()
@@ -106,7 +106,7 @@ class Watchdog:
         return Failure(**json.loads(self._store.compare_set("failure", "", text)))
 
     def _watch(self) -> None:
-        interval = min(self._judge.timeout / 8, 1.0)
+        interval = min(self._detector.timeout / 8, 1.0)
         for tick in itertools.count():
             if self._launcher is not None and os.getppid() != self._launcher:
                 self._launcher = None
@@ -132,27 +132,27 @@ class Watchdog:
             # The first to leave may take the store along, or have the launcher end the others.
             with contextlib.suppress(dist.DistError):
                 self._store.add("leaving", 1)
-                deadline = time.monotonic() + _FAREWELL_SECONDS
+                deadline = time.monotonic() + _EXIT_SECONDS
                 while (
                     self._store.add("leaving", 0) < self.task.world_size
                     and time.monotonic() < deadline
                 ):
                     time.sleep(0.05)
             _exit_now(3)
-        is_stuck = sight(self.task, self._main_thread, 0).is_waiting
+        is_stuck = status_of(self.task, self._main_thread, 0).is_waiting
         if is_stuck and time.monotonic() - self._failure_seen_at > _GRACE_SECONDS:
             log.error("Leaving, because rank %d has failed: %s", failure.rank, failure.summary)
             _exit_now(failure.status)
 
     def _look_for_stall(self, tick: int) -> None:
         task, store = self.task, self._store
-        own = sight(task, self._main_thread, tick)
+        own = status_of(task, self._main_thread, tick)
         store.set(f"rank/{task.rank}", json.dumps(asdict(own)))
-        if not self._judge.is_held_up(own):
+        if not self._detector.is_held_up(own):
             return
         keys = (f"rank/{rank}" for rank in range(task.world_size))
-        seen = [Sighting(**json.loads(store.get(k))) if store.check([k]) else None for k in keys]
-        if (incident := self._judge.verdict(seen)) is None:
+        seen = [RankStatus(**json.loads(store.get(k))) if store.check([k]) else None for k in keys]
+        if (incident := self._detector.find_stall(seen)) is None:
             return
         incident = incident.placed(task)
         if (

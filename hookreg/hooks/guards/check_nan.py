@@ -18,7 +18,7 @@ from hookreg.core.task import Task
 from hookreg.diagnose.alarms import Alarms, check_gradients
 from hookreg.diagnose.dump import replay_command, write_dump
 from hookreg.diagnose.explain import explain
-from hookreg.diagnose.soundness import Soundness
+from hookreg.diagnose.finite_state import FiniteStateCheck
 from hookreg.diagnose.wording import to_incident, with_rows_of_output
 
 _NUMERICAL_COMPLAINT = re.compile(
@@ -51,11 +51,11 @@ class CheckNan(Hook):
         self.max_dumps = max_dumps
         self.check_weights = check_weights
         self.skips_in_a_row = {"train": 0, "test": 0}
-        self._soundness: Soundness | None = None
+        self._finite_state: FiniteStateCheck | None = None
         self._alarmed = self._counted = False
 
     def on_start(self, task: Task) -> None:
-        self._soundness = Soundness(task) if self.check_weights else None
+        self._finite_state = FiniteStateCheck(task) if self.check_weights else None
 
     def on_phase_start(self, task: Task) -> None:
         self._alarms = Alarms(task.readings, task.base_model, task.loss)
@@ -96,7 +96,7 @@ class CheckNan(Hook):
 
     def on_update(self, task: Task) -> None:
         self.skips_in_a_row["train"] = 0
-        if self._soundness is not None and (incident := self._soundness.check()):
+        if self._finite_state is not None and (incident := self._finite_state.check()):
             task.report(incident)
 
     def on_step(self, task: Task) -> None:
@@ -107,7 +107,7 @@ class CheckNan(Hook):
             self._alarmed = self._counted = False
 
     def on_exception(self, task: Task, error: BaseException) -> None:
-        """Some code raises when it is handed a NaN. The error stands, and this says why it came."""
+        """Some code raises when it is handed a NaN. The error is kept, and this says why."""
         is_numerical = _NUMERICAL_COMPLAINT.search(str(error))
         if is_numerical and task.services.step_is_open() and not self._alarmed:
             with task.services.step_rewound():

@@ -11,7 +11,7 @@ from hookreg.core.modules import named_buffers
 from hookreg.core.task import Task
 
 
-class Soundness:
+class FiniteStateCheck:
     """Infinity that a tensor held from the start, or minus infinity in a buffer, is by design."""
 
     def __init__(self, task: Task) -> None:
