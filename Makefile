@@ -9,10 +9,10 @@ run: $(READY)
 	$(BIN)/hookreg train $(ARGS)
 
 test: $(READY)
-	$(BIN)/python -m pytest -n 2 -m 'not slow' $(ARGS)
+	$(BIN)/python -m pytest -n 2 --dist worksteal $(ARGS)
 
 test-ecosystem: $(ECOSYSTEM)/.installed
-	$(ECOSYSTEM)/bin/python -m pytest -n 2 $(or $(ARGS),-o norecursedirs=formats tests)
+	$(ECOSYSTEM)/bin/python -m pytest -n 2 --dist worksteal $(or $(ARGS),-o norecursedirs=formats tests)
 
 lint: $(READY)
 	$(BIN)/ruff check .

@@ -1,3 +1,4 @@
+import gc
 import os
 import sys
 
@@ -13,6 +14,10 @@ os.environ["OMP_NUM_THREADS"] = "1"
 os.environ["PYTHONDONTWRITEBYTECODE"] = ""  # or each process compiles hookreg anew
 os.environ["GLOO_SOCKET_IFNAME"] = "lo"
 torch.set_num_threads(1)
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each full collection searches all of torch for garbage
 
 
 @pytest.fixture(autouse=True)

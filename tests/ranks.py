@@ -1,6 +1,7 @@
 """Running a function as the ranks of a job: real processes, on loopback, under a time limit."""
 
 import faulthandler
+import gc
 import multiprocessing
 import os
 import pickle
@@ -11,7 +12,7 @@ import traceback
 from pathlib import Path
 
 import torch
-from support import make_data, make_net
+from support import BY_HYDRA, make_data, make_net
 from torch import nn
 from torch.utils.data import DataLoader, IterableDataset, TensorDataset
 
@@ -39,6 +40,7 @@ def run_ranks(size, function, limit=60):
     port = free_port()
 
     def main(rank):
+        gc.freeze()  # a collection would copy all the memory that it shares with its parent
         os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(size))
         os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port))
         faulthandler.dump_traceback_later(limit - 2, file=sys.__stderr__)
@@ -47,7 +49,7 @@ def run_ranks(size, function, limit=60):
             torch.distributed.barrier()  # rank 0 holds the store
         except BaseException as error:
             result = Ended(exit_status(error), "".join(traceback.format_exception(error)))
-        Path(f".rank{rank}").write_bytes(pickle.dumps(result))
+        Path(f".rank{rank}").write_bytes(pickle.dumps((result, BY_HYDRA)))
         for child in multiprocessing.active_children():
             child.kill()
         os._exit(0)
@@ -66,9 +68,11 @@ def run_ranks(size, function, limit=60):
         process.kill()
         process.join()
         path = Path(f".rank{rank}")
-        results.append(
-            pickle.loads(path.read_bytes()) if path.exists() else Ended(process.exitcode)
+        result, configs = (
+            pickle.loads(path.read_bytes()) if path.exists() else (Ended(process.exitcode), {})
         )
+        results.append(result)
+        BY_HYDRA.update(configs)  # or the next job's ranks would each compose them again
         path.unlink(missing_ok=True)
     assert not hung, f"Ranks {hung} hung. {results}"
     return results

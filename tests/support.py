@@ -1,9 +1,9 @@
 """Small real models, data and hooks for the tests."""
 
-import copy
 import functools
 import json
 import os
+import pickle
 import random
 import re
 import subprocess
@@ -15,6 +15,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
+from forking import Forked
 from omegaconf import OmegaConf
 from torch import nn
 from torch.utils.data import Dataset, TensorDataset
@@ -62,9 +63,14 @@ class Augmented(Dataset):
         return inputs + 0.1 * (torch.randn(4) + random.random() + np.random.rand()), target
 
 
-@functools.cache
+BY_HYDRA = {}  # pickled, which is OmegaConf's quickest way to a copy
+
+
 def _by_hydra(*overrides):
-    return OmegaConf.to_container(hookreg.compose(overrides))
+    if overrides not in BY_HYDRA:
+        tree = OmegaConf.to_container(hookreg.compose(overrides))
+        BY_HYDRA[overrides] = pickle.dumps(OmegaConf.create(tree))
+    return pickle.loads(BY_HYDRA[overrides])
 
 
 @functools.cache
@@ -76,11 +82,10 @@ def composed(*overrides):
     keys = {key for key, declared in schema().items() if not isinstance(declared.default, dict)}
     plain = [x for x in overrides if re.fullmatch(r"[\w.]+=[\w.-]+", x) and x.split("=")[0] in keys]
     plain = [x for x in plain if not x.startswith("AMP.loss_scale")]
-    tree = copy.deepcopy(_by_hydra(*(x for x in overrides if x not in plain)))
+    cfg = _by_hydra(*(x for x in overrides if x not in plain))
     for override in plain:
-        *parents, last = override.split("=")[0].split(".")
-        functools.reduce(dict.get, parents, tree)[last] = parse(override).value()
-    return OmegaConf.create(tree)
+        OmegaConf.update(cfg, override.split("=")[0], parse(override).value(), merge=False)
+    return cfg
 
 
 def make_task(*overrides, folder="run", **parts):
@@ -167,13 +172,17 @@ def write(path, text):
     return path
 
 
-def start(*arguments, **options):
-    """Python in a process group of its own, able to import these helpers."""
+def start(*arguments, fresh=False, **options):
+    """Python in a session of its own, able to import these helpers.
+
+    It has torch imported already. Where start-up is part of what is tested, ask for a `fresh` one.
+    """
     env = {**os.environ, "PYTHONPATH": str(ROOT / "tests"), **options.pop("env", {})}
-    options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True, **options}
-    return subprocess.Popen(
-        [sys.executable, *arguments], env=env, start_new_session=True, **options
-    )
+    options = {"env": env, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE, **options}
+    if not fresh:
+        return Forked(arguments, **options)
+    command = [sys.executable, *arguments]
+    return subprocess.Popen(command, text=True, start_new_session=True, **options)
 
 
 def finish(process, timeout=120):

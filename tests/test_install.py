@@ -1,8 +1,8 @@
 """Training from outside the checkout, after each way of installing."""
 
 import shutil
-import site
 import subprocess
+import sys
 import venv
 from pathlib import Path
 
@@ -16,8 +16,9 @@ def call(*arguments, **options):
     return done.stdout
 
 
-@pytest.mark.parametrize("way", ["wheel", pytest.param("git", marks=pytest.mark.slow), "editable"])
-def test_an_installed_hookreg_trains(tmp_path, way):
+@pytest.mark.parametrize("way", ["wheel", "git", "editable"])
+def test_an_installed_hookreg_trains(tmp_path, monkeypatch, way):
+    monkeypatch.delenv("PYTHONPATH", raising=False)
     source = tmp_path / "source"
     for name in ("hookreg", "conf"):
         shutil.copytree(ROOT / name, source / name, ignore=shutil.ignore_patterns("__pycache__"))
@@ -28,7 +29,9 @@ def test_an_installed_hookreg_trains(tmp_path, way):
     python = tmp_path / "env/bin/python"
     # It borrows this environment's packages, but not its link to the checkout.
     [packages] = Path("env").glob("lib/*/site-packages")
-    (packages / "borrowed.pth").write_text("\n".join(site.getsitepackages()))
+    (packages / "borrowed.pth").write_text(
+        "\n".join(x for x in sys.path if x.endswith("site-packages"))
+    )
     pip = [python, "-m", "pip", "--quiet"]
     offline = ["--no-deps", "--no-index", "--no-build-isolation"]
     if way == "wheel":

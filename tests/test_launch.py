@@ -1,11 +1,13 @@
 """Whole jobs, through hookreg's launcher and through torchrun."""
 
+import functools
 import os
 import re
 import signal
 from pathlib import Path
 
 import pytest
+import support
 from ranks import free_port, on_ranks
 from support import (
     assert_identical,
@@ -14,8 +16,6 @@ from support import (
     lines,
     load,
     make_task,
-    python,
-    start,
     wait_for,
     write,
 )
@@ -25,6 +25,9 @@ import hookreg
 JOB = ("IMPORTS=[my_hooks.py]", "MODEL=convnet", "OPTIMIZER.num_epochs=2", "+HOOKS.trouble=true")
 TWO = ("-m", "hookreg", "train", "DISTRIBUTED.NUM_PROC_PER_NODE=2", *JOB)
 TORCHRUN = ("-m", "torch.distributed.run", "--local-addr=127.0.0.1", "--rdzv-backend=c10d")
+
+start = functools.partial(support.start, fresh=True)
+python = functools.partial(support.python, fresh=True)
 
 
 @pytest.fixture(autouse=True)
@@ -109,7 +112,6 @@ def test_ctrl_c_saves_leaves_no_process_and_resumes_exactly():
     assert_ends_as_if_undisturbed()
 
 
-@pytest.mark.slow
 def test_torchrun_restarts_a_killed_worker_and_ends_with_the_same_weights():
     Path("order").write_text("die")
     options = "--rdzv-endpoint=127.0.0.1:0", "--nproc-per-node=2", "--max-restarts=1"
@@ -118,7 +120,6 @@ def test_torchrun_restarts_a_killed_worker_and_ends_with_the_same_weights():
     assert_ends_as_if_undisturbed()
 
 
-@pytest.mark.slow
 def test_two_nodes_train_lose_an_agent_and_resume():
     def start_nodes():
         nodes = "DISTRIBUTED.NUM_NODES=2", f"DISTRIBUTED.RENDEZVOUS=127.0.0.1:{free_port()}"
@@ -138,7 +139,6 @@ def test_two_nodes_train_lose_an_agent_and_resume():
     assert_ends_as_if_undisturbed()
 
 
-@pytest.mark.slow
 def test_a_script_under_torchrun_has_one_folder_though_its_ranks_start_apart():
     write(
         "script.py",
@@ -152,8 +152,8 @@ def test_a_script_under_torchrun_has_one_folder_though_its_ranks_start_apart():
         """,
     )
     options = "--rdzv-endpoint=127.0.0.1:0", "--nproc-per-node=2"
-    status, out, _ = python(*TORCHRUN, *options, "script.py")
-    assert status == 0 and out.count("359") == 3
+    status, out, err = python(*TORCHRUN, *options, "script.py")
+    assert status == 0 and out.count("359") == 3, err
     [folder] = Path("out").iterdir()
     assert {"log.txt", "log.rank1.txt"} <= {path.name for path in folder.iterdir()}
     assert f"DIR: {folder}" in (folder / "config.yaml").read_text()

@@ -30,7 +30,7 @@ def test_a_launcher_runs_a_users_hook_and_goes_on_after_a_stopped_job(launcher):
     )
     write("conf/HOOKS/counting.yaml", "count: true")
     mine = "--config-dir=conf", "HOOKS=[counting]", "IMPORTS=[mine.py]"
-    outcome = python(*SWEEP, *launcher, *mine, "OPTIMIZER.lr=1e9,0.01,0.01")
+    outcome = python(*SWEEP, *launcher, *mine, "OPTIMIZER.lr=1e9,0.01,0.01", fresh=True)
     assert outcome.status == 3 and "Traceback" not in outcome.err, outcome
     stopped, second, third = sorted(lines("run/sweep.jsonl"), key=lambda job: job["job"])
     assert (stopped["status"], second["status"]) == ("aborted", "finished")
@@ -41,7 +41,7 @@ def test_a_launcher_runs_a_users_hook_and_goes_on_after_a_stopped_job(launcher):
 def test_optuna_optimises_the_named_metric_past_stopped_jobs(metric, direction):
     sweeper = "hydra/sweeper=optuna", "hydra.sweeper.sampler.seed=0", "hydra.sweeper.n_trials=8"
     goal = f"SWEEP.METRIC={metric}", f"hydra.sweeper.direction={direction}"
-    outcome = python(*SWEEP, *sweeper, *goal, "OPTIMIZER.lr=choice(1e9,1e-5,0.05)")
+    outcome = python(*SWEEP, *sweeper, *goal, "OPTIMIZER.lr=choice(1e9,1e-5,0.05)", fresh=True)
     assert outcome.status == 0, outcome
     jobs = lines("run/sweep.jsonl")
     assert len(jobs) == 8 and {job["status"] for job in jobs} == {"aborted", "finished"}
@@ -52,5 +52,5 @@ def test_optuna_optimises_the_named_metric_past_stopped_jobs(metric, direction):
 
 
 def test_optuna_with_no_metric_says_what_to_set():
-    status, _, err = python(*SWEEP, "hydra/sweeper=optuna", "OPTIMIZER.lr=choice(1,2)")
+    status, _, err = python(*SWEEP, "hydra/sweeper=optuna", "OPTIMIZER.lr=choice(1,2)", fresh=True)
     assert status == 2 and "SWEEP.METRIC=top1" in err

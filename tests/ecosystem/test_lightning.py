@@ -204,7 +204,7 @@ def test_under_lightnings_ddp_all_ranks_skip_one_ranks_fault():
         trainer.strategy.barrier()
         """,
     )
-    outcome = python("script.py", env={"MASTER_ADDR": "127.0.0.1"})
+    outcome = python("script.py", env={"MASTER_ADDR": "127.0.0.1"}, fresh=True)
     assert outcome.status == 0, outcome
     first, second = (torch.load(f"rank{rank}.pt", weights_only=True) for rank in (0, 1))
     assert_identical(first, second)

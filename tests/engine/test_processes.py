@@ -141,7 +141,7 @@ def test_exit_statuses_of_a_crash_and_of_a_guard(command):
 
 
 def test_the_default_run_learns_digits_with_no_warning():
-    status, out, err = python("-W", "error", "-m", "hookreg", "train")
+    status, out, err = python("-W", "error", "-m", "hookreg", "train", fresh=True)
     assert (status, err) == (0, "")
     assert "\x1b" not in out and "ETA" in out
     [metrics] = Path("outputs").glob("*/metrics.jsonl")
