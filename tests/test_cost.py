@@ -5,6 +5,7 @@ import gc
 import os
 import resource
 import threading
+from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -104,8 +105,12 @@ def test_stepping_sgd_by_its_kernel_is_torchs_own_step(options):
         optimizer = torch.optim.SGD(groups, 0.1, momentum=0.9, fused=True, **options)
         if is_watched:
             optimizer.register_step_post_hook(lambda *_: heard.append(1))
-        train(model=model, optimizer=optimizer, folder=folder)
-        assert len(heard) == 12 * is_watched
+        with torch.autograd.profiler.profile() as profile:
+            train(model=model, optimizer=optimizer, folder=folder)
+        calls = Counter(event.name for event in profile.function_events)
+        assert len(heard) == 12 * is_watched and calls["aten::_fused_sgd_"] == 12 * len(groups)
+        # The first step is torch's in any case, because it makes the momentum buffers.
+        assert calls["Optimizer.step#SGD.step"] == (12 if is_watched else 1)
         return model.state_dict(), optimizer.state_dict()
 
     assert_identical(run("direct", is_watched=False), run("torchs", is_watched=True))

@@ -1,14 +1,16 @@
 """What only a GPU can show. All of it is skipped without one."""
 
+import copy
 import json
 import warnings
 from pathlib import Path
 
 import pytest
 import torch
-from faults import faulty_net, incident_of, marked_data
-from methods import METHODS, method_task
-from support import Augmented, hook, lines, make_data, train
+from faults import faulty_net, incident_of, incidents, marked_data
+from methods import METHODS, images, method_task
+from support import Augmented, assert_identical, hook, lines, make_data, train
+from torch.utils.data import TensorDataset
 
 import hookreg
 
@@ -19,10 +21,32 @@ GPU = "MACHINE.DEVICE=cuda"
 @pytest.mark.parametrize("method", METHODS)
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
 def test_each_method_trains_and_resumes(method, precision):
+    def coloured(count, seed):
+        """Red, green or blue by class, which only a collapsed trunk cannot tell apart."""
+        pixels, labels = images(count, seed).tensors
+        return TensorDataset(0.02 * pixels + 0.9 * torch.eye(3)[labels, :, None, None], labels)
+
+    def note(task):
+        assert all(parameter.is_cuda for parameter in task.base_model.parameters())
+        states.append(copy.deepcopy([task.base_model.state_dict(), task.loss.state_dict()]))
+
+    states, updates = [], []
+    watch = hook(
+        stage=hookreg.Stage.REPORT,
+        on_update=lambda task: updates.append(task.updates),
+        on_end=note,
+        on_start=note,
+    )
     for epochs in (1, 2):
-        task = method_task(method, GPU, f"AMP={precision}", f"OPTIMIZER.num_epochs={epochs}")
-        assert 0 <= hookreg.run(task)["knn_top1"] <= 1
-    assert task.updates == 8
+        overrides = GPU, f"AMP={precision}", f"OPTIMIZER.num_epochs={epochs}", "HOOKS.knn.k=1"
+        task = method_task(method, *overrides, train_data=coloured(14, 0), test_data=coloured(6, 1))
+        assert hookreg.run(task, [watch])["knn_top1"] == 1
+    assert updates == list(range(8)) and incidents() == []
+    fresh, saved, restored, final = states
+    assert_identical(restored, saved)
+    for before, after in ((fresh, saved), (restored, final)):
+        for name, _ in task.base_model.trunk.named_parameters("trunk"):
+            assert "weight" not in name or not torch.equal(before[0][name], after[0][name])
 
 
 @pytest.mark.parametrize("where", ["gpu", "cpu"])

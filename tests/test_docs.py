@@ -46,7 +46,10 @@ def test_every_event_hook_and_public_name_is_documented():
         for name, hook in REGISTERED.items()
     }
     text = "".join(page.read_text() for page in PAGES)
-    assert [name for name in hookreg.__all__ if name not in text] == []
+    documented = {name.partition("(")[0] for name in table("training.md", "Python API")}
+    documented |= set(re.findall(r"\bhookreg\.(\w+)", text))
+    documented |= set(re.findall(r"`([A-Z][a-z]\w*)\.[A-Z]+`", text))  # an enum, by its members
+    assert set(hookreg.__all__) - documented == set()
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
