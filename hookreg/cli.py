@@ -19,7 +19,7 @@ from hookreg.config.build import build_hooks, build_task
 from hookreg.config.composition import explained
 from hookreg.config.hook_entries import check_plan
 from hookreg.config.overrides import accept
-from hookreg.config.search_path import searching
+from hookreg.config.search_path import not_searching, searching
 from hookreg.config.settings import in_sweep
 from hookreg.config.validation import ranks_asked_for, validate
 from hookreg.config.versions import VERSION_BASE
@@ -156,7 +156,7 @@ def under_hydra(job: Callable[[DictConfig], object], arguments: Sequence[str]) -
     @hydra.main(own.config_path, own.config_name, **VERSION_BASE)
     def application(cfg: DictConfig) -> object:
         # In a sweep, Hydra names the job that failed and runs the others first.
-        with nullcontext() if in_sweep() else _ending_cleanly():
+        with not_searching(), nullcontext() if in_sweep() else _ending_cleanly():
             return job(cfg)
 
     with (

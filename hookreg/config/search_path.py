@@ -1,137 +1,131 @@
-"""Where Hydra finds hookreg's groups, and how it reads the user's."""
+"""Putting hookreg's groups on Hydra's search path, for the configs that use them and no others."""
 
 from __future__ import annotations
 
-import io
+import copy
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from pathlib import Path
+from typing import Any
 
-import yaml
-from hydra._internal.core_plugins.file_config_source import FileConfigSource
-from hydra.core.config_search_path import ConfigSearchPath
+from hydra._internal.config_loader_impl import ConfigLoaderImpl
+from hydra._internal.config_repository import ConfigRepository
+from hydra._internal.config_search_path_impl import ConfigSearchPathImpl
+from hydra._internal.sources_registry import SourcesRegistry
+from hydra.core.config_search_path import ConfigSearchPath, SearchPathElement
 from hydra.core.config_store import ConfigStore
 from hydra.core.plugins import Plugins
-from hydra.plugins.config_source import ConfigResult
 from hydra.plugins.search_path_plugin import SearchPathPlugin
-from omegaconf import OmegaConf
-from omegaconf.errors import OmegaConfBaseException
 
-import hookreg.hooks
-from hookreg.config.files import read_config_text
+from hookreg.config.file_source import CONF as CONF
+from hookreg.config.file_source import CONFIG_DIR_PROVIDER, CheckedFiles
+from hookreg.config.inclusion import includes_hookreg
 from hookreg.config.schema import default_tree
 from hookreg.config.versions import register_resolver
 from hookreg.core.errors import ConfigError
 
-# Inside the package once it is installed, and beside it in a checkout.
-_PACKAGE = Path(hookreg.hooks.__file__).resolve().parents[1]
-CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"
-
-_GLOBAL = "# @package _global_"
-_CONFIG_DIR_PROVIDER = "config-dir"
-# A user's file cannot have one of these names. It takes the place of any other built-in option,
-# because it may be older than that one.
-_RESERVED_FILES = {"hookreg"} | {
-    f"{group}/{option}"
-    for group, options in {
-        "AMP": "fp32 bf16 fp16",
-        "DATA": "custom digits fashion_mnist image_folder",
-        "DDP": "default find_unused",
-        "HOOKS": "debug early_stopping",
-        "LOSS": "cross_entropy custom",
-        "MODEL": "convnet custom mlp",
-        "OPTIMIZER": "adamw custom scaled_adam sgd",
-        "OPTIMIZER/lr_schedule": "constant cosine custom linear multistep",
-        "experiment": "fashion_mnist",
-    }.items()
-    for option in options.split()
-}
-_config_dir: ContextVar[Path | None] = ContextVar("config_dir", default=None)
+# The user's folders while hookreg itself composes, and None at any other time.
+_config_dirs: ContextVar[list[Path] | None] = ContextVar("config_dirs", default=None)
 
 
-@contextmanager
-def searching(config_dir: str | Path | None) -> Iterator[None]:
-    """Add the user's folder to every search path that is made inside."""
+def searching(config_dir: str | Path | None) -> AbstractContextManager[None]:
+    """Every search path that is made inside is hookreg's own, with the user's folder on it."""
     folder = None if config_dir is None else Path(config_dir).expanduser().absolute()
     if folder is not None and not folder.is_dir():
         raise ConfigError(f"The config folder {folder} does not exist.")
-    token = _config_dir.set(folder)
+    Plugins.instance().register(HookregSearchPath)
+    return _with_config_dirs([] if folder is None else [folder])
+
+
+def not_searching() -> AbstractContextManager[None]:
+    """For a job, whose model or data may compose Hydra configs of its own."""
+    return _with_config_dirs(None)
+
+
+@contextmanager
+def _with_config_dirs(folders: list[Path] | None) -> Iterator[None]:
+    token = _config_dirs.set(folders)
     try:
         yield
     finally:
-        _config_dir.reset(token)
+        _config_dirs.reset(token)
 
 
 def group_options(group: str) -> set[str]:
-    folders = filter(None, (CONF, _config_dir.get()))
+    folders = [CONF, *(_config_dirs.get() or ())]
     return {path.stem for folder in folders for path in (folder / group).glob("*.yaml")}
 
 
 class HookregSearchPath(SearchPathPlugin):
     def manipulate_search_path(self, search_path: ConfigSearchPath) -> None:
-        for element in search_path.get_path():
-            folder = (element.path or "").removeprefix("file://")
-            if element.provider == "main" and "://" not in folder:
-                element.path = f"hookreg://{folder}"
-        if (config_dir := _config_dir.get()) is not None:
-            search_path.append(_CONFIG_DIR_PROVIDER, f"hookreg://{config_dir}")
-        search_path.append("hookreg", f"hookreg://{CONF}")
+        if (folders := _config_dirs.get()) is not None:
+            _add_hookreg(search_path, folders)
 
 
-class CheckedFiles(FileConfigSource):
-    """Hydra's file source, with each file checked as it is read."""
+def _add_hookreg(search_path: ConfigSearchPath, config_dirs: list[Path]) -> None:
+    SourcesRegistry.instance().register(CheckedFiles)
+    elements = search_path.get_path()
+    for element in elements:
+        folder = (element.path or "").removeprefix("file://")
+        if element.provider == "main" and "://" not in folder:
+            element.path = f"hookreg://{folder}"
+    added = [SearchPathElement(CONFIG_DIR_PROVIDER, f"hookreg://{path}") for path in config_dirs]
+    added.append(SearchPathElement("hookreg", f"hookreg://{CONF}"))
+    # Where Hydra puts a plugin's: before the two that it adds last.
+    last = (n for n, x in enumerate(elements) if x.provider in ("command-line", "schema"))
+    place = next(last, len(elements))
+    elements[place:place] = added
 
-    @staticmethod
-    def scheme() -> str:
-        return "hookreg"
 
-    def _file(self, config_path: str) -> Path:
-        """The file that was meant, even if it ends in .yml."""
-        stem = config_path.removesuffix(".yaml").removesuffix(".yml")
-        right, wrong = Path(self.path, f"{stem}.yaml"), Path(self.path, f"{stem}.yml")
-        return wrong if wrong.is_file() and not right.is_file() else right
+class _Extended(ConfigSearchPathImpl):
+    """An application's search path with hookreg's part added."""
 
-    def is_config(self, config_path: str) -> bool:
-        return self._file(config_path).is_file()
+    def __init__(self, own: ConfigSearchPath) -> None:
+        self.own = own
+        self.config_search_path = copy.deepcopy(list(own.get_path()))
+        _add_hookreg(self, [])
 
-    def load_config(self, config_path: str) -> ConfigResult:
-        path = self._file(config_path)
-        if path.suffix == ".yml":
-            raise ConfigError(f"{path}: Hydra reads only files that end in .yaml. Rename it.")
-        built_in = CONF / config_path.removesuffix(".yaml")
-        built_in = built_in.with_name(f"{built_in.name}.yaml")
-        if (
-            self.provider == _CONFIG_DIR_PROVIDER
-            and config_path.removesuffix(".yaml") in _RESERVED_FILES
-            and not built_in.samefile(path)
-        ):
-            raise ConfigError(
-                f"{path} is shadowed by the built-in file of the same name. Rename it."
-            )
+
+def _use(loader: ConfigLoaderImpl, search_path: ConfigSearchPath) -> None:
+    if loader.config_search_path is not search_path:
+        loader.config_search_path = search_path
+        loader.repository = ConfigRepository(search_path)
+
+
+_hydras_own = ConfigLoaderImpl._parse_overrides_and_create_caching_repo
+
+
+def _begin_composing(
+    loader: ConfigLoaderImpl, config_name: str | None, overrides: list[str], *more: Any
+) -> Any:
+    """Takes the place of the first step of every composition.
+
+    A search path plugin runs before the config is named, so it could only change every application.
+    """
+    path = loader.config_search_path
+    own = path.own if isinstance(path, _Extended) else path
+    # With no name, Hydra is listing the groups of the config that it has just composed.
+    if config_name is None or any(element.provider == "hookreg" for element in own.get_path()):
+        return _hydras_own(loader, config_name, overrides, *more)
+    _use(loader, own)
+    sources = loader.get_sources()
+    if not includes_hookreg(sources, config_name, overrides):
         try:
-            text = read_config_text(path)
-            header = self._get_header_dict(text)
-            config = OmegaConf.load(io.StringIO(text))
-        except (yaml.YAMLError, OmegaConfBaseException, ValueError) as error:
-            raise ConfigError(
-                f"{path} is not a valid config: {_without_stream_name(error)}"
-            ) from None
-        if config_path.startswith("experiment/") and header["package"] is None:
-            if set(config) - {"defaults"}:
-                raise ConfigError(f"{path}: an experiment's first line must be {_GLOBAL!r}.")
-            header["package"] = "_global_"  # it sets no key, so the header would change nothing
-        return ConfigResult(self.provider, self.full_path(), config, header)
-
-
-def _without_stream_name(error: Exception) -> str:
-    return str(error).replace('in "<unicode string>", ', "").replace('in "<file>", ', "")
+            parsed, repository = _hydras_own(loader, config_name, overrides, *more)
+        except Exception as error:  # whose traceback should not point at hookreg
+            error.__traceback__ = error.__traceback__ and error.__traceback__.tb_next
+            raise
+        further = repository.get_sources()  # with those of hydra.searchpath
+        if len(further) == len(sources) or not includes_hookreg(further, config_name, overrides):
+            return parsed, repository
+    _use(loader, _Extended(own))
+    return _hydras_own(loader, config_name, overrides, *more)
 
 
 def install() -> None:
-    Plugins.instance().register(CheckedFiles)
-    Plugins.instance().register(HookregSearchPath)
+    ConfigLoaderImpl._parse_overrides_and_create_caching_repo = _begin_composing  # type: ignore[method-assign, assignment]
     ConfigStore.instance().store("hookreg_defaults", default_tree(), provider="hookreg")
     register_resolver("hookreg.folder", _folder, replace=True)
 

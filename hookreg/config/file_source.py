@@ -1,0 +1,90 @@
+"""How Hydra reads hookreg's config files, and those of a user of hookreg."""
+
+from __future__ import annotations
+
+import io
+from pathlib import Path
+
+import yaml
+from hydra._internal.core_plugins.file_config_source import FileConfigSource
+from hydra.plugins.config_source import ConfigResult
+from omegaconf import OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+import hookreg.hooks
+from hookreg.config.files import read_config_text
+from hookreg.core.errors import ConfigError
+
+# Inside the package once it is installed, and beside it in a checkout.
+_PACKAGE = Path(hookreg.hooks.__file__).resolve().parents[1]
+CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"
+
+_GLOBAL = "# @package _global_"
+CONFIG_DIR_PROVIDER = "config-dir"
+# A user's file cannot have one of these names. It takes the place of any other built-in option,
+# because it may be older than that one.
+_RESERVED_FILES = {"hookreg"} | {
+    f"{group}/{option}"
+    for group, options in {
+        "AMP": "fp32 bf16 fp16",
+        "DATA": "custom digits fashion_mnist image_folder",
+        "DDP": "default find_unused",
+        "HOOKS": "debug early_stopping",
+        "LOSS": "cross_entropy custom",
+        "MODEL": "convnet custom mlp",
+        "OPTIMIZER": "adamw custom scaled_adam sgd",
+        "OPTIMIZER/lr_schedule": "constant cosine custom linear multistep",
+        "experiment": "fashion_mnist",
+    }.items()
+    for option in options.split()
+}
+
+
+def file_meant(folder: str, config_path: str) -> Path:
+    """Even if it ends in .yml."""
+    stem = config_path.removesuffix(".yaml").removesuffix(".yml")
+    right, wrong = Path(folder, f"{stem}.yaml"), Path(folder, f"{stem}.yml")
+    return wrong if wrong.is_file() and not right.is_file() else right
+
+
+class CheckedFiles(FileConfigSource):
+    """Hydra's file source, with each file checked as it is read."""
+
+    @staticmethod
+    def scheme() -> str:
+        return "hookreg"
+
+    def is_config(self, config_path: str) -> bool:
+        return file_meant(self.path, config_path).is_file()
+
+    def load_config(self, config_path: str) -> ConfigResult:
+        path = file_meant(self.path, config_path)
+        if path.suffix == ".yml":
+            raise ConfigError(f"{path}: Hydra reads only files that end in .yaml. Rename it.")
+        built_in = CONF / config_path.removesuffix(".yaml")
+        built_in = built_in.with_name(f"{built_in.name}.yaml")
+        if (
+            self.provider == CONFIG_DIR_PROVIDER
+            and config_path.removesuffix(".yaml") in _RESERVED_FILES
+            and not built_in.samefile(path)
+        ):
+            raise ConfigError(
+                f"{path} is shadowed by the built-in file of the same name. Rename it."
+            )
+        try:
+            text = read_config_text(path)
+            header = self._get_header_dict(text)
+            config = OmegaConf.load(io.StringIO(text))
+        except (yaml.YAMLError, OmegaConfBaseException, ValueError) as error:
+            raise ConfigError(
+                f"{path} is not a valid config: {_without_stream_name(error)}"
+            ) from None
+        if config_path.startswith("experiment/") and header["package"] is None:
+            if set(config) - {"defaults"}:
+                raise ConfigError(f"{path}: an experiment's first line must be {_GLOBAL!r}.")
+            header["package"] = "_global_"  # it sets no key, so the header would change nothing
+        return ConfigResult(self.provider, self.full_path(), config, header)
+
+
+def _without_stream_name(error: Exception) -> str:
+    return str(error).replace('in "<unicode string>", ', "").replace('in "<file>", ', "")
