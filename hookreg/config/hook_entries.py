@@ -8,10 +8,11 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from hookreg.config.components import Component, convert_arguments
+from hookreg.config.hints import key_meant, unknown_key
 from hookreg.config.imports import locate
 from hookreg.config.signatures import Option, Options, options_of
-from hookreg.config.values import check_options, convert, unknown_key
-from hookreg.core.errors import ConfigError, nearest, similarity, suggest
+from hookreg.config.values import check_options, convert
+from hookreg.core.errors import ConfigError, similarity, suggest
 from hookreg.core.hook import MANY_RANKS, Hook, check_hook, switches_of
 from hookreg.core.keys import leaves
 from hookreg.core.ordering import as_names, order_hooks
@@ -124,11 +125,8 @@ def _hook_class(name: str, entry: Any, values: Mapping[str, Any]) -> type[Hook]:
         # Either a hook's name or a fixed key is misspelt.
         hooks = [f"HOOKS.{hook}" for hook in REGISTERED]
         leaf, _ = next(leaves(entry, key))
-        written, valid = max(
-            [(leaf, list(values)), (key, hooks)],
-            key=lambda pair: similarity(pair[0], nearest(*pair) or ""),
-        )
-        problem = unknown_key(written, valid)
+        is_deep_key = leaf != key and key_meant(leaf, values) is not None
+        problem = unknown_key(leaf if is_deep_key else key, [*values, *hooks])
         if owners := [hook for hook, c in REGISTERED.items() if name in options_of(c).named]:
             problem = (
                 f"{key} is not a valid key. Options go under their hook: HOOKS.{owners[0]}.{name}"

@@ -11,7 +11,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from hookreg.core.errors import ConfigError, nearest
+from hookreg.core.errors import ConfigError, did_you_mean
 from hookreg.core.hook import Hook
 from hookreg.core.registry import REGISTERED, register_hook
 
@@ -102,9 +102,7 @@ def locate(key: str, path: object) -> Any:
             _import_if_present(f"{found.__name__}.{part}")
         if not hasattr(found, part):
             owner = getattr(found, "__name__", first)
-            raise ConfigError(
-                f"{key}: {owner} has no {part}. Did you mean {nearest(part, dir(found))}?"
-            )
+            raise ConfigError(f"{key}: {owner} has no {part}.{did_you_mean(part, dir(found))}")
         found = getattr(found, part)
     if not callable(found):
         raise ConfigError(f"{key}: {path} is not a class or a function.")

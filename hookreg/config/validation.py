@@ -19,11 +19,12 @@ from hookreg.components.networks import NETWORKS
 from hookreg.components.optimizers import OPTIMIZERS
 from hookreg.components.schedules import SCHEDULES
 from hookreg.config.components import Component, check_component
+from hookreg.config.hints import names_in, unknown_key
 from hookreg.config.hook_entries import HookEntry, check_entries
 from hookreg.config.imports import import_entry, load_entry_points
 from hookreg.config.schema import OPEN_SECTIONS, Key, schema
 from hookreg.config.signatures import options_of
-from hookreg.config.values import convert, unknown_key
+from hookreg.config.values import convert
 from hookreg.core.errors import ConfigError
 from hookreg.core.keys import leaves, nest, sections
 from hookreg.core.task import POSITION_FIELDS
@@ -153,7 +154,9 @@ def _misplaced(path: str, value: Any, tree: Mapping[str, Any], keys: Mapping[str
         )
     if path == "experiment":
         return f"{message}\nAn experiment's first line must be '# @package _global_', with no BOM."
-    return message if section else f"{message}\nKeys of your own go under USER."
+    if not section:
+        return f"{message}\nKeys of your own go under USER."
+    return f"{message}\n{section} has {', '.join(names_in(section, keys))}."
 
 
 def _as_written(value: Any) -> Any:

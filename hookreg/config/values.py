@@ -12,8 +12,9 @@ from typing import Any, get_args
 
 from pydantic import ConfigDict, PydanticUserError, TypeAdapter, ValidationError
 
+from hookreg.config.hints import unknown_key
 from hookreg.config.signatures import REQUIRED, Options, options_of
-from hookreg.core.errors import ConfigError, similarity
+from hookreg.core.errors import ConfigError
 
 
 def convert(key: str, value: Any, annotation: Any) -> Any:
@@ -97,16 +98,3 @@ def check_options(
     for name in valid:
         if options.named[name].default is REQUIRED and name not in given:
             raise ConfigError(f"{key}.{name} is required. Add +{key}.{name}=...")
-
-
-def unknown_key(key: str, valid: Iterable[str]) -> str:
-    candidates = sorted(valid)
-    if not candidates:
-        return f"{key} is not a valid key."
-
-    def score(candidate: str) -> float:
-        # The last part alone finds a key that is in another section.
-        last = similarity(key.rpartition(".")[2], candidate.rpartition(".")[2])
-        return 2 * last + similarity(key, candidate)
-
-    return f"{key:.200} is not a valid key. Did you mean {max(candidates, key=score)}?"

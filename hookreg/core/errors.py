@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterable
 from difflib import SequenceMatcher
 from typing import TYPE_CHECKING
@@ -39,12 +40,48 @@ def nearest(name: str, valid: Iterable[str]) -> str | None:
     return max(sorted(valid), key=lambda candidate: similarity(name, candidate), default=None)
 
 
+def _is_misspelling(name: str, candidate: str) -> bool:
+    """Whether they differ by no more than case, punctuation and a slip or two."""
+    first, second = ("".join(_words(text)) for text in (name, candidate))
+    if len(first) == len(second) > 2:  # in a short name, one slip is a large share
+        wrong = [(x, y) for x, y in zip(first, second, strict=True) if x != y]
+        is_swap = len(wrong) == 2 and wrong[0] == wrong[1][::-1]
+        if is_swap or (len(wrong) == 1 and len(first) > 3):
+            return True
+    return similarity(first, second) >= 0.8
+
+
+def close_names(name: str, valid: Iterable[str]) -> list[str]:
+    """Those that `name` misspells, or else the only one that it is short for."""
+    names = sorted(set(valid))
+    if misspelt := [candidate for candidate in names if _is_misspelling(name, candidate)]:
+        return misspelt
+    longer = [candidate for candidate in names if _is_short_for(name, candidate)]
+    return longer if len(longer) == 1 else []
+
+
+def _is_short_for(name: str, candidate: str) -> bool:
+    words, whole = _words(name), _words(candidate)
+    begins = "".join(whole).startswith("".join(words))
+    return len("".join(words)) > 2 and (begins or set(words) <= set(whole))
+
+
+def _words(name: str) -> list[str]:
+    return re.findall(r"[^\W_]+", name[:200].casefold())
+
+
+def did_you_mean(name: str, valid: Iterable[str]) -> str:
+    """A sentence to append, with its leading space. Empty unless a valid name is close."""
+    meant = nearest(name, close_names(name, valid))
+    return "" if meant is None else f" Did you mean {meant}?"
+
+
 def suggest(name: str, valid: Iterable[str]) -> str:
-    """A sentence or two with the nearest valid name, and all of them."""
+    """A sentence or two with the valid name that is close, if one is, and all of them."""
     names = sorted(valid)
     if not names:
         return "There are none to choose from."
-    return f"Did you mean {nearest(name, names)}? Valid: {', '.join(names)}."
+    return f"{did_you_mean(name, names)} Valid: {', '.join(names)}.".lstrip()
 
 
 def some(items: Iterable[str], limit: int = 6) -> str:
