@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sized
+from collections.abc import Iterable, Iterator, Sized
+from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import torch
 
+from hookreg.components.data.image_folder import ImageFolder, image_folder, images_for_testing
+from hookreg.components.data.image_splits import find_splits
 from hookreg.config.components import Component, required
 from hookreg.config.validation import Config
 from hookreg.core.errors import ConfigError
@@ -14,14 +18,22 @@ from hookreg.engine.data import is_dataset, is_indexable
 
 
 def build_data(config: Config, train: Any, test: Any) -> tuple[Any, Any, list[str]]:
-    notices = []
+    notices: list[str] = []
     wants_test = config.values["TEST_MODEL"]
     if train is None:
-        train = _dataset(config, required(config.train_data, "DATA.TRAIN.DATASET"), "train")
+        source = required(config.train_data, "DATA.TRAIN.DATASET")
+        has_training_data = not _has_only_test_images(config, source)
+        if has_training_data:
+            train = _dataset(config, source, "train")
+            notices += _notices("TRAIN", train)
         if test is None and wants_test and config.test_data is not None:
-            test = _dataset(config, config.test_data, "test")
+            test = _test_data(config, config.test_data, train)
+            notices += _notices("TEST", test)
             if test is None:
-                notices.append("DATA.ROOT has no test or val folder, so there are no test phases.")
+                root = _root(config, config.test_data)
+                notices.append(f"{root} has no test or val folder, so there are no test phases.")
+        if not has_training_data:  # the network still takes its sizes from it
+            train = test
     test = test if wants_test else None
     if test is None and config.values["TEST_ONLY"]:
         raise ConfigError("TEST_ONLY needs test data, and TEST_MODEL=true.")
@@ -42,6 +54,52 @@ def _dataset(config: Config, dataset: Component, split: str) -> Any:
         return dataset.build()
     if not dataset.wants("root"):
         return dataset.build(split)
-    if config.values["DATA.ROOT"] is None:
+    return dataset.build(split, root=_required_root(config, dataset))
+
+
+def _root(config: Config, dataset: Component) -> Path | None:
+    root: Path | None = dataset.arguments.get("root") or config.values["DATA.ROOT"]
+    return root
+
+
+def _required_root(config: Config, dataset: Component) -> Path:
+    if (root := _root(config, dataset)) is None:
         raise ConfigError("DATA.ROOT is required for this data. Add DATA.ROOT=FOLDER.")
-    return dataset.build(split, root=config.values["DATA.ROOT"])
+    return root
+
+
+def _is_image_folder(dataset: Component | None) -> bool:
+    return dataset is not None and dataset.built_in and dataset.factory is image_folder
+
+
+def _has_only_test_images(config: Config, train: Component) -> bool:
+    if not (config.values["TEST_ONLY"] and _is_image_folder(train)):
+        return False
+    root = _root(config, train)
+    return root is None or find_splits(root).train is None
+
+
+def _test_data(config: Config, dataset: Component, train: Any) -> Any:
+    if not _is_image_folder(dataset):
+        return _dataset(config, dataset, "test")
+    root = _required_root(config, dataset)
+    # A root with no splits is all for testing, unless it may be what is trained on.
+    if isinstance(train, ImageFolder):
+        is_elsewhere = train.folder.resolve() != root.resolve()
+    else:
+        is_elsewhere = not dataset.wants("root") and root != config.values["DATA.ROOT"]
+    is_asked_for = config.values["TEST_ONLY"] and (train is None or not dataset.wants("root"))
+    images = replace(dataset, factory=images_for_testing).build(
+        train, root=root, may_be_all=is_elsewhere or is_asked_for
+    )
+    if images is None and config.values["TEST_ONLY"]:
+        raise ConfigError(
+            f"TEST_ONLY needs test data, and {root} has no test or val folder. To test on a folder "
+            "of classes, add +DATA.TEST.DATASET.root=FOLDER."
+        )
+    return images
+
+
+def _notices(split: str, data: Any) -> Iterator[str]:
+    if isinstance(data, ImageFolder):
+        yield from data.notices

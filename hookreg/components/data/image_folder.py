@@ -3,6 +3,9 @@
 from __future__ import annotations
 
 import importlib.util
+import unicodedata
+from collections import Counter
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,80 +14,160 @@ import torch
 from pydantic import PositiveInt
 from torch.utils.data import Dataset
 
+from hookreg.components.data.image_listing import Listing, names, subfolders
+from hookreg.components.data.image_splits import find_splits
 from hookreg.components.data.in_memory import Split, Transforms, apply_transforms
-from hookreg.core.errors import ConfigError
+from hookreg.core.errors import ConfigError, did_you_mean
 
-_ENDINGS = {".bmp", ".gif", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp"}
+_PROBED_IMAGES = 8
 
 
 class ImageFolder(Dataset[tuple[Any, int]]):
+    """`classes` has the names in label order: those given, or else the folder's own."""
+
     def __init__(
-        self, folder: Path, classes: list[str], size: int, transform: Transforms | None
+        self, folder: Path, classes: Sequence[str] | None, size: int, transform: Transforms | None
     ) -> None:
-        self.classes = classes
+        from hookreg.components.data.image_files import image_endings
+
+        self.folder = folder
         self.size = size
         self.transform = transform
+        listing = Listing(folder, image_endings())
+        self.classes = _class_names(list(listing.images)) if classes is None else list(classes)
         self.samples: list[tuple[Path, int]] = []
-        for name in _class_names(folder):
-            if name not in classes:
-                raise ConfigError(f"{folder / name} is a class that the training images lack.")
-            label = classes.index(name)
-            self.samples += [(path, label) for path in _image_files(folder / name)]
+        labels = _labels(self.classes)
+        for name, paths in listing.images.items():
+            if paths:
+                label = labels.get(name, labels.get(_plain(name)))
+                if label is None:
+                    raise ConfigError(
+                        f"{folder / name} is a class that the training images lack."
+                        f"{did_you_mean(name, self.classes)}"
+                    )
+                self.samples += [(path, label) for path in paths]
+        left_out = listing.left_out()
         if not self.samples:
-            raise ConfigError(f"{folder} has no images. They go in a folder for each class.")
+            problem = f"{folder} has no images. They go in a folder for each class."
+            raise ConfigError(f"{problem}\n{left_out}" if left_out else problem)
+        self.notices = [*filter(None, [left_out]), *self._doubts(has_own_classes=classes is None)]
+
+    def _doubts(self, *, has_own_classes: bool) -> Iterator[str]:
+        from hookreg.components.data.image_files import peak_of_16_bit
+
+        used = {label for _, label in self.samples}
+        if empty := [name for label, name in enumerate(self.classes) if label not in used]:
+            yield f"{self.folder} has no images of {names(empty)}. Every class keeps its label."
+        if not has_own_classes:
+            return
+        spellings = Counter(map(_plain, self.classes))
+        if alike := [name for name in self.classes if spellings[_plain(name)] > 1]:
+            yield f"{self.folder}: {names(alike)} look alike, and are separate classes."
+        if len(self.classes) == 1 and subfolders(only := subfolders(self.folder)[0]):
+            yield f"{only} is the only class. If the classes are inside it, give it as the root."
+        probed = self.samples[:: -(-len(self) // _PROBED_IMAGES)]
+        peaks = [peak for path, _ in probed if (peak := peak_of_16_bit(path)) is not None]
+        if peaks and max(peaks) < 2**12:
+            yield (
+                f"{self.folder}: a sample of the 16-bit images reaches only {max(peaks)} of 65535, "
+                "so they come out nearly black. Scale them to the whole range."
+            )
 
     def __len__(self) -> int:
         return len(self.samples)
 
     def __getitem__(self, index: int) -> tuple[Any, int]:
-        from PIL import Image, ImageOps
+        from PIL import ImageOps
+
+        from hookreg.components.data.image_files import read_image
 
         path, label = self.samples[index]
-        try:
-            with Image.open(path) as file:
-                image = ImageOps.exif_transpose(file)
-                if image.mode.startswith("I;16"):  # convert() would clip it to white
-                    image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
-                image = image.convert("RGB")
-        except (OSError, SyntaxError, Image.DecompressionBombError) as error:
-            raise ConfigError(f"{path} is truncated or unreadable: {error}") from error
+        image = read_image(path)
         if self.transform is not None:
             return apply_transforms(self.transform, image), label
         pixels = np.array(ImageOps.fit(image, (self.size, self.size)))
         return torch.from_numpy(pixels).permute(2, 0, 1) / 255, label
 
 
+def _class_names(folders: list[str]) -> list[str]:
+    """The same on every system, although a Mac stores an accent apart from its letter."""
+    composed = [unicodedata.normalize("NFC", name) for name in folders]
+    return composed if len(set(composed)) == len(composed) else folders
+
+
+def _plain(name: str) -> str:
+    return unicodedata.normalize("NFC", name).casefold().strip()
+
+
+def _labels(classes: Sequence[str]) -> dict[str, int]:
+    """By name, and by plain name where that tells the classes apart."""
+    spellings = Counter(map(_plain, classes))
+    plain = {_plain(x): label for label, x in enumerate(classes) if spellings[_plain(x)] == 1}
+    return plain | {name: label for label, name in enumerate(classes)}
+
+
 def image_folder(
     split: Split, root: Path, size: PositiveInt = 32, transform: Transforms | None = None
 ) -> ImageFolder | None:
-    """Reads root/train and root/test (or val). Without those, all of root is for training."""
+    """One split of root. Where root has no splits, all of it is for training."""
+    if split == "test":
+        return images_for_testing(None, root, size, transform)
+    _need_pillow()
+    splits = find_splits(root)
+    if splits.train is None:
+        raise ConfigError(
+            f"{root} has {splits.test} but no training folder. Add a train folder, or test a "
+            "trained model with TEST_ONLY=true."
+        )
+    images = ImageFolder(splits.train, None, size, transform)
+    images.notices += splits.notices
+    return images
+
+
+def images_for_testing(
+    training: object,
+    root: Path,
+    size: int = 32,
+    transform: Transforms | None = None,
+    *,
+    may_be_all: bool = False,
+) -> ImageFolder | None:
+    """Root's test split, labelled as `training` is. With `may_be_all`, a root with no splits."""
+    _need_pillow()
+    splits = find_splits(root)
+    is_whole = splits.train == root
+    folder = root if is_whole and may_be_all else splits.test
+    if folder is None:
+        return None
+    if not subfolders(folder):
+        raise ConfigError(
+            f"{folder} has no class folders, so its images have no labels to test with. Sort them "
+            "into a folder for each class, or set TEST_MODEL=false."
+        )
+    classes = _classes_of(training, folder)
+    if classes is None and splits.train is not None and not is_whole:
+        classes = _class_names([path.name for path in subfolders(splits.train)])
+    images = ImageFolder(folder, classes, size, transform)
+    images.notices += splits.test_notices
+    if classes is None:
+        images.notices.append(
+            f"No training folder gives the labels, so they follow the classes in {folder}: "
+            f"{names(images.classes)}."
+        )
+    return images
+
+
+def _classes_of(training: object, folder: Path) -> list[str] | None:
+    if isinstance(training, ImageFolder):
+        return training.classes
+    # Another dataset's names count if the folders use them: CIFAR's may be sorted into 0 to 9.
+    classes = getattr(training, "classes", None)
+    if not (isinstance(classes, list | tuple) and all(isinstance(x, str) for x in classes)):
+        return None
+    known = set(map(_plain, classes))
+    return list(classes) if all(_plain(x.name) in known for x in subfolders(folder)) else None
+
+
+def _need_pillow() -> None:
     if importlib.util.find_spec("PIL") is None:
         raise ConfigError("DATA=image_folder needs Pillow: pip install pillow")
-    if not root.is_dir():
-        raise ConfigError(f"{root} is not a folder. DATA.ROOT names the folder of images.")
-    train = root / "train"
-    tests = [root / name for name in ("test", "val") if (root / name).is_dir()]
-    # "train" alone among other folders is a class: there are pictures of trains.
-    if not train.is_dir() or not (tests or _class_names(train)):
-        train, tests = root, []
-    folder = train if split == "train" else next(iter(tests), None)
-    return None if folder is None else ImageFolder(folder, _class_names(train), size, transform)
-
-
-def _class_names(folder: Path) -> list[str]:
-    return sorted(
-        path.name for path in folder.iterdir() if path.is_dir() and _is_visible(path.name)
-    )
-
-
-def _image_files(folder: Path) -> list[Path]:
-    return sorted(
-        path
-        for path in folder.rglob("*")
-        if path.suffix.lower() in _ENDINGS and all(map(_is_visible, path.relative_to(folder).parts))
-    )
-
-
-def _is_visible(name: str) -> bool:
-    """False for what file managers, archivers and notebooks leave behind."""
-    return not name.startswith(".") and name != "__MACOSX"
