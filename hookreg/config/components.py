@@ -12,6 +12,7 @@ from typing import Any
 from hydra.errors import InstantiationException
 
 from hookreg.config.imports import locate
+from hookreg.config.nested_names import nested_name, refuse_nested_names
 from hookreg.config.signatures import Options, options_of
 from hookreg.config.values import check_options, convert
 from hookreg.config.versions import instantiate
@@ -36,12 +37,26 @@ class Component:
         return self.built_in and name in named and self.arguments.get(name) is None
 
     def build(self, *positional: Any, **supplied: Any) -> Any:
-        with _blaming(self.key, self.factory):
+        with _blaming(self.key, self.factory), self.blaming_nested_names():
             arguments = dict(self.arguments)
             if arguments.pop("_recursive_", True):
                 arguments = {name: self._instantiated(x) for name, x in arguments.items()}
             positional = (*positional, *arguments.pop("_args_", ()))
             return self.factory(*positional, **(arguments | supplied))
+
+    def nested_name(self) -> str | None:
+        found = (nested_name(f"{self.key}.{name}", x) for name, x in self.arguments.items())
+        return next(filter(None, found), None)
+
+    @contextmanager
+    def blaming_nested_names(self) -> Iterator[None]:
+        """For the errors that a mapping gives when it is taken for a dataset or a module."""
+        try:
+            yield
+        except (AttributeError, KeyError, TypeError) as error:
+            if problem := self.nested_name():
+                raise ConfigError(f"{self.key} failed with {error!r:.200}.\n{problem}") from error
+            raise
 
     def _instantiated(self, value: Any) -> Any:
         targets = []
@@ -134,6 +149,7 @@ def check_target(
         raise ConfigError("LOSS._target_ is the loss itself. Add +LOSS._partial_=true.")
     check_options(key, arguments, options, supplied=supplied, neighbours=neighbours)
     arguments |= {name: spec[name] for name in ("_args_", "_recursive_") if name in spec}
+    refuse_nested_names(key, factory, arguments)
     arguments = _foreign_arguments(key, arguments, options)
     return Component(key, factory, arguments, built_in=False)
 
@@ -165,7 +181,9 @@ def _with_checked_targets(key: str, value: Any) -> Any:
         return value
     options = Options({}, takes_any=True)
     if "_target_" in value:
-        options = options_of(locate(f"{key}._target_", value["_target_"]))
+        factory = locate(f"{key}._target_", value["_target_"])
+        refuse_nested_names(key, factory, value)
+        options = options_of(factory)
         given = {name: item for name, item in value.items() if name not in _HYDRA_KEYS}
         is_open = value.get("_partial_") or "_args_" in value
         check_options(key, dict.fromkeys(options.named) | given if is_open else given, options)

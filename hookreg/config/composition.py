@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import re
+import traceback
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import hydra
+from hydra._internal.hydra import Hydra
 from hydra.core.global_hydra import GlobalHydra
 from hydra.errors import HydraException, MissingConfigException
 from omegaconf import DictConfig, OmegaConf
@@ -80,7 +82,7 @@ def _compose(config_name: str, overrides: Sequence[str]) -> DictConfig:
 def explained(config_name: str, overrides: Sequence[str]) -> Iterator[None]:
     """For use inside `searching`."""
     for override in overrides:
-        _check_hook_options(override)
+        _check_options(override)
     try:
         yield
     except MissingConfigException as error:
@@ -96,18 +98,33 @@ def explained(config_name: str, overrides: Sequence[str]) -> Iterator[None]:
         cause = error.__cause__
         detail = str(cause).splitlines()[0] if isinstance(cause, OmegaConfBaseException) else ""
         raise ConfigError(f"{error}\n{detail}".strip()) from None
+    except (AssertionError, LookupError, RecursionError, TypeError, ValueError) as error:
+        # A job's own errors come through here too.
+        frames = (frame for frame, _ in traceback.walk_tb(error.__traceback__))
+        if not any(frame.f_code is Hydra.compose_config.__code__ for frame in frames):
+            raise
+        raise ConfigError(_crash(error, overrides)) from error
 
 
-def _check_hook_options(override: str) -> None:
-    """Hydra crashes on HOOKS=[nan], because it reads the name as a number."""
-    if override.startswith("HOOKS=") and (parsed := parse(override)):
-        value = [] if parsed.is_sweep_override() else parsed.value()
+def _crash(error: Exception, overrides: Sequence[str]) -> str:
+    if isinstance(error, RecursionError):
+        return "A config includes itself, through its defaults list or those of its files."
+    given = f" with {' '.join(overrides):.400}" if overrides else ""
+    return f"Hydra cannot compose the config{given}\n{str(error) or type(error).__name__:.400}"
+
+
+def _check_options(override: str) -> None:
+    """Hydra crashes on HOOKS=[nan] or MODEL=18, because it reads the name as a number."""
+    group = override.lstrip("+").partition("=")[0]
+    if group_options(group) and (parsed := parse(override)) and not parsed.is_sweep_override():
+        value = parsed.value()
         options = value if isinstance(value, list) else [value]
-        if not all(isinstance(option, str) for option in options):
+        is_section = isinstance(value, dict)
+        if not (is_section or all(isinstance(option, str) for option in options)):
             raise ConfigError(
-                f"{override}: the group HOOKS takes the names of its files, and Hydra reads words "
-                "such as nan, inf, true and null as values. HOOKS=[] chooses none; `hookreg train "
-                "--help` lists the options."
+                f"{override}: the group {group} takes the names of its files, and Hydra reads "
+                "words such as nan, true, null and 18 as values. Quote such a name. "
+                f"{group}=[] chooses none; `hookreg train --help` lists the options."
             )
 
 

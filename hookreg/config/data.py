@@ -51,7 +51,11 @@ def build_data(config: Config, train: Any, test: Any) -> tuple[Any, Any, list[st
 
 def _dataset(config: Config, dataset: Component, split: str) -> Any:
     if not dataset.built_in:
-        return dataset.build()
+        data = dataset.build()
+        if dataset.nested_name() and is_indexable(data):
+            with dataset.blaming_nested_names():
+                data[0]
+        return data
     if not dataset.wants("root"):
         return dataset.build(split)
     return dataset.build(split, root=_required_root(config, dataset))

@@ -12,6 +12,7 @@ from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 import hookreg.hooks
+from hookreg.config.defaults_lists import check_defaults
 from hookreg.config.files import read_config_text
 from hookreg.core.errors import ConfigError
 
@@ -79,6 +80,12 @@ class CheckedFiles(FileConfigSource):
             raise ConfigError(
                 f"{path} is not a valid config: {_without_stream_name(error)}"
             ) from None
+        content = OmegaConf.to_container(config)
+        assert isinstance(content, dict)
+        try:
+            check_defaults(content.get("defaults", []))
+        except ConfigError as error:
+            raise ConfigError(f"{path}: {error}") from None
         if config_path.startswith("experiment/") and header["package"] is None:
             if set(config) - {"defaults"}:
                 raise ConfigError(f"{path}: an experiment's first line must be {_GLOBAL!r}.")

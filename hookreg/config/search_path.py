@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import os
+import re
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
@@ -26,6 +27,7 @@ from hookreg.config.schema import default_tree
 from hookreg.config.versions import register_resolver
 from hookreg.core.errors import ConfigError
 
+_OWN_PACKAGES = ("pkg://hookreg", "pkg://hookreg.config")
 # The user's folders while hookreg itself composes, and None at any other time.
 _config_dirs: ContextVar[list[Path] | None] = ContextVar("config_dirs", default=None)
 
@@ -55,12 +57,17 @@ def _with_config_dirs(folders: list[Path] | None) -> Iterator[None]:
 
 def group_options(group: str) -> set[str]:
     folders = [CONF, *(_config_dirs.get() or ())]
+    if not re.fullmatch(r"\w[\w/-]{0,200}", group):  # it may be any key that was typed
+        return set()
     return {path.stem for folder in folders for path in (folder / group).glob("*.yaml")}
 
 
 class HookregSearchPath(SearchPathPlugin):
     def manipulate_search_path(self, search_path: ConfigSearchPath) -> None:
         if (folders := _config_dirs.get()) is not None:
+            elements = search_path.get_path()
+            # With no folder given, Hydra searches the calling package, where conf/ is installed.
+            elements[:] = [x for x in elements if x.path not in _OWN_PACKAGES]
             _add_hookreg(search_path, folders)
 
 

@@ -1,0 +1,50 @@
+"""A built-in's `{name: ...}` among a target's arguments, where it is only a mapping."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+from hookreg.components.data import DATASETS
+from hookreg.components.losses import LOSSES
+from hookreg.components.meters import METERS
+from hookreg.components.networks import NETWORKS
+from hookreg.config.signatures import options_of
+from hookreg.core.errors import ConfigError
+
+
+def refuse_nested_names(key: str, factory: Callable[..., Any], spec: Mapping[str, Any]) -> None:
+    """Only where an object is clearly wanted: a user's class may read the mapping itself."""
+    is_torch = str(getattr(factory, "__module__", "")).partition(".")[0] == "torch"
+    options = options_of(factory).named
+    for name, value in spec.items():
+        wanted = str(options[name].annotation) if name in options else ""
+        takes_mapping = re.search("dict|mapping", wanted, re.IGNORECASE)
+        wants_object = is_torch or (re.search(r"\btorch\.", wanted) and not takes_mapping)
+        if wants_object and (problem := nested_name(f"{key}.{name}", value)):
+            raise ConfigError(problem)
+
+
+def nested_name(key: str, value: Any) -> str | None:
+    """What to say about the first one in `value`."""
+    return next(_problems(key, value), None)
+
+
+def _problems(key: str, value: Any) -> Iterator[str]:
+    if isinstance(value, list):
+        for index, item in enumerate(value):
+            yield from _problems(f"{key}.{index}", item)
+    if not isinstance(value, Mapping):
+        return
+    name = str(value.get("name"))
+    factory = {**DATASETS, **NETWORKS, **LOSSES, **METERS}.get(name)
+    if factory is not None and "_target_" not in value:
+        split = ", split: train" if name in DATASETS else ""
+        package = "hookreg.components.data" if name in DATASETS else factory.__module__
+        yield (
+            f"{key}: among a target's arguments, {{name: {name}}} is only a mapping, and nothing "
+            f"is built from it. Write {{_target_: {package}.{factory.__name__}{split}}}."
+        )
+    for part, item in value.items():
+        yield from _problems(f"{key}.{part}", item)
