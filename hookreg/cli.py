@@ -16,7 +16,7 @@ from omegaconf import DictConfig, OmegaConf
 
 from hookreg.api import replay, run
 from hookreg.config.build import build_hooks, build_task
-from hookreg.config.composition import explained
+from hookreg.config.composition import check_resolvable, explained
 from hookreg.config.hook_entries import check_plan
 from hookreg.config.overrides import accept
 from hookreg.config.search_path import not_searching, searching
@@ -164,6 +164,8 @@ def under_hydra(job: Callable[[DictConfig], object], arguments: Sequence[str]) -
         explained(own.config_name, overrides),
         _as_hydra_process([*overrides, *flags]),
     ):
+        if "--resolve" in flags and own.config_path is None:
+            check_resolvable(own.config_name, overrides)
         application()
 
 

@@ -16,7 +16,8 @@ from hydra.errors import HydraException, MissingConfigException
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from hookreg.config.overrides import accept, parse
+from hookreg.config.interpolations import check_interpolations
+from hookreg.config.overrides import accept, check_together, parse
 from hookreg.config.search_path import group_options, searching
 from hookreg.config.validation import validate
 from hookreg.config.versions import VERSION_BASE
@@ -44,6 +45,11 @@ def compose(
         if is_converted and original is not None:
             OmegaConf.update(cfg, key, value)
     return cfg
+
+
+def check_resolvable(config_name: str, overrides: Sequence[str]) -> None:
+    """For where Hydra resolves a config that hookreg never sees. For use inside `explained`."""
+    check_interpolations(OmegaConf.to_container(_compose(config_name, overrides)))
 
 
 def save_config(task: Task) -> None:
@@ -83,6 +89,7 @@ def explained(config_name: str, overrides: Sequence[str]) -> Iterator[None]:
     """For use inside `searching`."""
     for override in overrides:
         _check_options(override)
+    check_together(overrides)
     try:
         yield
     except MissingConfigException as error:

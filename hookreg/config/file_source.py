@@ -14,6 +14,7 @@ from omegaconf.errors import OmegaConfBaseException
 import hookreg.hooks
 from hookreg.config.defaults_lists import check_defaults
 from hookreg.config.files import read_config_text
+from hookreg.config.interpolations import check_interpolations, put
 from hookreg.core.errors import ConfigError
 
 # Inside the package once it is installed, and beside it in a checkout.
@@ -82,8 +83,13 @@ class CheckedFiles(FileConfigSource):
             ) from None
         content = OmegaConf.to_container(config)
         assert isinstance(content, dict)
+        package = header["package"] or config_path.rpartition("/")[0].replace("/", ".")
         try:
             check_defaults(content.get("defaults", []))
+            # Already here, because merging files resolves the values that they share.
+            check_interpolations(
+                content if package in ("", "_global_") else put({}, package, content)
+            )
         except ConfigError as error:
             raise ConfigError(f"{path}: {error}") from None
         if config_path.startswith("experiment/") and header["package"] is None:

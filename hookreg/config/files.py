@@ -89,6 +89,10 @@ def _check_structure(path: Path, text: str) -> None:
                 values += size
             elif isinstance(event, yaml.ScalarEvent) and event.implicit[0]:
                 _check_plain_scalar(where, event.value, is_key=is_key)
+            # OmegaConf parses an interpolation by recursion.
+            value = event.value if isinstance(event, yaml.ScalarEvent) else ""
+            if "${" in value and nesting(value) > MAX_DEPTH:
+                raise ConfigError(f"{where}: the nesting is over the limit of {MAX_DEPTH} levels.")
         if stack:
             stack[-1].height = max(stack[-1].height, height + 1)
         if len(stack) + height > MAX_DEPTH:
@@ -106,3 +110,11 @@ def _check_plain_scalar(where: str, text: str, *, is_key: bool) -> None:
             f"{where}: YAML reads {text} as {yaml.safe_load(text)}. Write the number plainly, or "
             "quote it if it is text."
         )
+
+
+def nesting(text: str) -> int:
+    depth = deepest = 0
+    for character in text:
+        depth += (character in "[{(") - (character in "]})")
+        deepest = max(deepest, depth)
+    return deepest

@@ -3,18 +3,21 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Sequence
+from typing import Any
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Override, Quote, QuotedString
 from hydra.errors import HydraException
 
-from hookreg.config.files import MAX_DEPTH
+from hookreg.config.files import MAX_DEPTH, nesting
+from hookreg.config.interpolations import check_interpolations, put
 from hookreg.core.errors import ConfigError
 
 
 def accept(override: str) -> str:
     """The override in a form that Hydra's grammar takes, which many ordinary paths are not."""
-    if _nesting(override) > MAX_DEPTH:
+    if nesting(override) > MAX_DEPTH:
         raise ConfigError(
             f"{override:.60}...: the nesting is over the limit of {MAX_DEPTH} levels."
         )
@@ -35,6 +38,15 @@ def accept(override: str) -> str:
     )
 
 
+def check_together(overrides: Sequence[str]) -> None:
+    """Hydra resolves a value as soon as a later override touches it."""
+    tree: dict[str, Any] = {}
+    for override in filter(None, (parse(text) for text in overrides if "${" in text)):
+        if not override.is_sweep_override():
+            tree = put(tree, override.key_or_group, override.value())
+    check_interpolations(tree)
+
+
 def parse(override: str) -> Override | None:
     try:
         return OverridesParser.create().parse_override(override)
@@ -44,11 +56,3 @@ def parse(override: str) -> Override | None:
 
 def _quoted(text: str) -> str:
     return QuotedString(text, Quote.single).with_quotes()
-
-
-def _nesting(text: str) -> int:
-    depth = deepest = 0
-    for character in text:
-        depth += (character in "[{(") - (character in "]})")
-        deepest = max(deepest, depth)
-    return deepest

@@ -22,6 +22,7 @@ from hookreg.config.components import Component, check_component
 from hookreg.config.hints import names_in, unknown_key
 from hookreg.config.hook_entries import HookEntry, check_entries
 from hookreg.config.imports import import_entry, load_entry_points
+from hookreg.config.interpolations import check_interpolations
 from hookreg.config.schema import OPEN_SECTIONS, Key, schema
 from hookreg.config.signatures import options_of
 from hookreg.config.values import convert
@@ -100,6 +101,7 @@ def _resolve(cfg: DictConfig) -> dict[str, Any]:
         raise ConfigError(f"cfg comes from hookreg.compose or Hydra, and this is a {type(cfg)}.")
     try:
         own = OmegaConf.masked_copy(cfg, [str(key) for key in cfg if key != "hydra"])
+        check_interpolations(OmegaConf.to_container(own))
         tree = OmegaConf.to_container(own, resolve=True, throw_on_missing=True)
     except MissingMandatoryValue as error:
         raise ConfigError(f"{error.full_key} is required. Add {error.full_key}=...") from None
