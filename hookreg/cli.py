@@ -17,6 +17,7 @@ from omegaconf import DictConfig, OmegaConf
 from hookreg.api import replay, run
 from hookreg.config.build import build_hooks, build_task
 from hookreg.config.composition import check_resolvable, explained
+from hookreg.config.empty_files import empty_file_notices
 from hookreg.config.hook_entries import check_plan
 from hookreg.config.overrides import accept
 from hookreg.config.search_path import not_searching, searching
@@ -85,6 +86,8 @@ def _train(cfg: DictConfig) -> None:
         run(build_task(cfg))
         return
     check_plan(build_hooks(config), config.tree["HOOKS"])
+    for notice in empty_file_notices(cfg):  # the ranks get the config, and not its files
+        print(as_plain_text(f"Notice: {notice}"), file=sys.stderr)
     if status := launch_ranks(config):
         raise RanksEnded(status) if status < 128 else SystemExit(status)
 

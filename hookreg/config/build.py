@@ -17,7 +17,7 @@ from hookreg.components.self_supervised.encoder import Encoder
 from hookreg.components.self_supervised.method import ViewLoss
 from hookreg.config import self_supervised
 from hookreg.config.components import Component, check_target, required
-from hookreg.config.data import build_data
+from hookreg.config.data import build_data, inherited_meters
 from hookreg.config.imports import locate
 from hookreg.config.notices import can_sync_bn, has_decay, inactive_keys
 from hookreg.config.settings import choose_device, read_settings
@@ -112,6 +112,7 @@ def build_task(
     if optimizer is None:
         optimizer = _optimizer(config, [m for m in (model, loss) if isinstance(m, nn.Module)])
         scheduler, lr_factor = _schedule(config.schedule, optimizer)
+    notices += inherited_meters(config, given, meters)
     notices += inactive_keys(config, given, device, has_test_data=test_data is not None)
     return task_class(
         model=_compiled(model, config.values["MODEL.COMPILE"]),

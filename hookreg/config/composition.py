@@ -6,6 +6,7 @@ import re
 import traceback
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from contextvars import copy_context
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,7 @@ from hydra.errors import HydraException, MissingConfigException
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from hookreg.config.empty_files import keep_empty_files
 from hookreg.config.interpolations import check_interpolations
 from hookreg.config.overrides import accept, check_together, parse
 from hookreg.config.search_path import group_options, searching
@@ -37,7 +39,8 @@ def compose(
         raise ConfigError(f"compose takes a list of overrides: compose([{overrides!r}]).")
     overrides = [accept(override) for override in overrides]
     with searching(config_dir), explained(config_name, overrides):
-        cfg = _compose(config_name, overrides)
+        # In a context of its own, so that a job that is running keeps its list of empty files.
+        cfg = copy_context().run(_compose, config_name, overrides)
     # So that cfg.KEY is false for KEY=off, and not a truthy string.
     for key, value in validate(cfg).values.items():
         original = OmegaConf.select(cfg, key)
@@ -79,7 +82,9 @@ def _compose(config_name: str, overrides: Sequence[str]) -> DictConfig:
     GlobalHydra.instance().clear()
     try:
         with hydra.initialize(config_path=None, job_name="hookreg", **VERSION_BASE):
-            return hydra.compose(config_name, list(overrides))
+            cfg = hydra.compose(config_name, list(overrides))
+        keep_empty_files(cfg)
+        return cfg
     finally:
         GlobalHydra.instance().hydra = outer
 

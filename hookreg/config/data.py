@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sized
+from collections.abc import Collection, Iterable, Iterator, Sized
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from hookreg.components.data.digits import digits
 from hookreg.components.data.image_folder import ImageFolder, image_folder, images_for_testing
 from hookreg.components.data.image_splits import find_splits
 from hookreg.config.components import Component, required
@@ -107,3 +108,26 @@ def _test_data(config: Config, dataset: Component, train: Any) -> Any:
 def _notices(split: str, data: Any) -> Iterator[str]:
     if isinstance(data, ImageFolder):
         yield from data.notices
+    elif data is not None and not is_dataset(data):
+        keys = [f"DATA.{split}.BATCHSIZE_PER_REPLICA", "DATA.NUM_DATALOADER_WORKERS"]
+        keys += ["DATA.TRAIN.DROP_LAST"] if split == "TRAIN" else []
+        yield (
+            f"{', '.join(keys)}: no effect on DATA.{split}.DATASET, because it gives a loader "
+            f"({type(data).__name__}), which makes its own batches."
+        )
+
+
+def inherited_meters(config: Config, given: Collection[str], built: Collection[str]) -> list[str]:
+    """A notice if the default data's meter is left over in a task that may not classify at all."""
+    has_own_task = "task_class" in given or config.values["TASK"] is not None
+    is_all_given = has_own_task and "model" in given and "train_data" in given
+    is_default_data = config.train_data is not None and config.train_data.factory is digits
+    is_default_meter = config.tree["METERS"].get("top1") == {"name": "accuracy", "topk": 1}
+    is_inherited = (
+        is_default_data and is_default_meter and "meters" not in given and "top1" in built
+    )
+    notice = (
+        "The meter top1, an accuracy, comes from the default DATA=digits and may not fit your "
+        "task. Pass meters= to build_task, or set METERS.top1=null."
+    )
+    return [notice] if is_all_given and is_inherited else []

@@ -13,6 +13,7 @@ from omegaconf.errors import OmegaConfBaseException
 
 import hookreg.hooks
 from hookreg.config.defaults_lists import check_defaults
+from hookreg.config.empty_files import note_empty_file
 from hookreg.config.files import read_config_text
 from hookreg.config.interpolations import check_interpolations, put
 from hookreg.core.errors import ConfigError
@@ -96,6 +97,9 @@ class CheckedFiles(FileConfigSource):
             if set(config) - {"defaults"}:
                 raise ConfigError(f"{path}: an experiment's first line must be {_GLOBAL!r}.")
             header["package"] = "_global_"  # it sets no key, so the header would change nothing
+        is_empty = content in ({}, {"defaults": []}, {"defaults": ["_self_"]})
+        if is_empty and not path.resolve().is_relative_to(CONF):
+            note_empty_file(path)
         return ConfigResult(self.provider, self.full_path(), config, header)
 
 

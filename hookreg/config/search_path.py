@@ -20,6 +20,7 @@ from hydra.core.config_store import ConfigStore
 from hydra.core.plugins import Plugins
 from hydra.plugins.search_path_plugin import SearchPathPlugin
 
+from hookreg.config.empty_files import forget_empty_files
 from hookreg.config.file_source import CONF as CONF
 from hookreg.config.file_source import CONFIG_DIR_PROVIDER, CheckedFiles
 from hookreg.config.inclusion import includes_hookreg
@@ -111,6 +112,7 @@ def _begin_composing(
 
     A search path plugin runs before the config is named, so it could only change every application.
     """
+    forget_empty_files()
     path = loader.config_search_path
     own = path.own if isinstance(path, _Extended) else path
     # With no name, Hydra is listing the groups of the config that it has just composed.

@@ -19,6 +19,7 @@ from hookreg.components.networks import NETWORKS
 from hookreg.components.optimizers import OPTIMIZERS
 from hookreg.components.schedules import SCHEDULES
 from hookreg.config.components import Component, check_component
+from hookreg.config.empty_files import empty_file_notices
 from hookreg.config.hints import names_in, unknown_key
 from hookreg.config.hook_entries import HookEntry, check_entries
 from hookreg.config.imports import import_entry, load_entry_points
@@ -55,7 +56,7 @@ def validate(
     tree = _resolve(cfg)
     for entry in convert("IMPORTS", tree.get("IMPORTS", []), list[str]):
         import_entry(entry)
-    notices = load_entry_points()
+    notices = [*empty_file_notices(cfg), *load_entry_points()]
     keys = schema()
     values, extras = _check_fixed_keys(tree, keys)
     plain = {key: _as_written(value) for key, value in values.items()}
