@@ -44,10 +44,10 @@ _RESERVED_FILES = {"hookreg"} | {
 
 
 def file_meant(folder: str, config_path: str) -> Path:
-    """Even if it ends in .yml."""
+    """Even if its ending is in capitals, or is .yml."""
     stem = config_path.removesuffix(".yaml").removesuffix(".yml")
-    right, wrong = Path(folder, f"{stem}.yaml"), Path(folder, f"{stem}.yml")
-    return wrong if wrong.is_file() and not right.is_file() else right
+    paths = [Path(folder, f"{stem}.{ending}") for ending in ("yaml", "YAML", "yml", "YML")]
+    return next((path for path in paths if path.is_file()), paths[0])
 
 
 class CheckedFiles(FileConfigSource):
@@ -62,7 +62,7 @@ class CheckedFiles(FileConfigSource):
 
     def load_config(self, config_path: str) -> ConfigResult:
         path = file_meant(self.path, config_path)
-        if path.suffix == ".yml":
+        if path.suffix.lower() == ".yml":
             raise ConfigError(f"{path}: Hydra reads only files that end in .yaml. Rename it.")
         built_in = CONF / config_path.removesuffix(".yaml")
         built_in = built_in.with_name(f"{built_in.name}.yaml")

@@ -16,6 +16,7 @@ MAX_VALUES = 10_000
 
 _PACKAGE_HEADER = re.compile(r"\s*#\s*@package\b")
 _OCTAL_OR_BASE_60 = re.compile(r"[-+]?(0[0-7_]+|[1-9][0-9_]*(:[0-5]?[0-9])+(\.[0-9_]*)?)")
+_NO_BREAK_SPACE_AS_SYNTAX = re.compile(r"(-|(- )?[\w/ ]+:)?\xa0")
 _BOOLEAN_WORDS = {"on", "off", "yes", "no", "true", "false"}
 
 
@@ -30,8 +31,14 @@ def read_config_text(path: Path) -> str:
         ) from None
     except OSError as error:
         raise ConfigError(f"{path} cannot be read: {error.strerror}.") from None
+    if text.lstrip().startswith("```"):
+        raise ConfigError(f"{path} is inside a Markdown code fence. Remove the lines with ```.")
     _check_header(path, text)
-    _check_structure(path, text)
+    try:
+        _check_structure(path, text)
+    except yaml.MarkedYAMLError as error:
+        _blame_spaces(path, text, error)
+        raise
     return text
 
 
@@ -40,10 +47,27 @@ def _check_header(path: Path, text: str) -> None:
     for number, line in enumerate(text.splitlines(), 1):
         if hidden and _PACKAGE_HEADER.match(line):
             raise ConfigError(
-                f"{path}, line {number}: Hydra ignores an @package header below a comment or other "
-                "text. Move it to the first line."
+                f"{path}, line {number}: Hydra ignores an @package header below a comment, a --- "
+                "or other text. Move it to the first line."
             )
         hidden = hidden or not re.match(r"\s*(#\s*@|$)", line)
+
+
+def _blame_spaces(path: Path, text: str, error: yaml.MarkedYAMLError) -> None:
+    """They cannot be seen, and YAML often stumbles only on the next line."""
+    last = error.problem_mark.line + 1 if error.problem_mark else 0
+    for number, line in list(enumerate(text.split("\n"), 1))[max(last - 2, 0) : last]:
+        if re.match(r" *\t\s*[^\s#]", line):
+            raise ConfigError(f"{path}, line {number}: YAML takes no tab to indent. Use spaces.")
+        _check_spaces(f"{path}, line {number}", line.lstrip(" "))
+
+
+def _check_spaces(where: str, text: str) -> None:
+    if _NO_BREAK_SPACE_AS_SYNTAX.match(text):
+        raise ConfigError(
+            f"{where}: YAML reads a no-break space, as copied from a web page, as a letter. Type "
+            "the line's spaces again."
+        )
 
 
 @dataclass
@@ -102,6 +126,8 @@ def _check_structure(path: Path, text: str) -> None:
 
 
 def _check_plain_scalar(where: str, text: str, *, is_key: bool) -> None:
+    if is_key or re.match(r"-|\w+:", text):
+        _check_spaces(where, text)
     if is_key and text.lower() in _BOOLEAN_WORDS:
         raise ConfigError(f"{where}: YAML reads the key {text} as true or false. Quote it.")
     # 007 is 7 in either base.
