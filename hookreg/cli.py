@@ -16,7 +16,8 @@ from omegaconf import DictConfig, OmegaConf
 
 from hookreg.api import replay, run
 from hookreg.config.build import build_hooks, build_task
-from hookreg.config.composition import explained
+from hookreg.config.composition import check_resolvable, explained
+from hookreg.config.empty_files import empty_file_notices
 from hookreg.config.hook_entries import check_plan
 from hookreg.config.overrides import accept
 from hookreg.config.search_path import not_searching, searching
@@ -85,6 +86,8 @@ def _train(cfg: DictConfig) -> None:
         run(build_task(cfg))
         return
     check_plan(build_hooks(config), config.tree["HOOKS"])
+    for notice in empty_file_notices(cfg):  # the ranks get the config, and not its files
+        print(as_plain_text(f"Notice: {notice}"), file=sys.stderr)
     if status := launch_ranks(config):
         raise RanksEnded(status) if status < 128 else SystemExit(status)
 
@@ -164,6 +167,8 @@ def under_hydra(job: Callable[[DictConfig], object], arguments: Sequence[str]) -
         explained(own.config_name, overrides),
         _as_hydra_process([*overrides, *flags]),
     ):
+        if "--resolve" in flags and own.config_path is None:
+            check_resolvable(own.config_name, overrides)
         application()
 
 

@@ -173,7 +173,6 @@ def _become(arguments, folder, env):
 if __name__ == "__main__":
     import numpy as np
     import torch
-    import torch._dynamo  # every optimizer imports it
 
     gc.freeze()
     job = _serve()

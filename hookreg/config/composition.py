@@ -3,18 +3,23 @@
 from __future__ import annotations
 
 import re
+import traceback
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from contextvars import copy_context
 from pathlib import Path
 from typing import Any
 
 import hydra
+from hydra._internal.hydra import Hydra
 from hydra.core.global_hydra import GlobalHydra
 from hydra.errors import HydraException, MissingConfigException
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from hookreg.config.overrides import accept, parse
+from hookreg.config.empty_files import keep_empty_files
+from hookreg.config.interpolations import check_interpolations
+from hookreg.config.overrides import accept, check_together, parse
 from hookreg.config.search_path import group_options, searching
 from hookreg.config.validation import validate
 from hookreg.config.versions import VERSION_BASE
@@ -34,7 +39,8 @@ def compose(
         raise ConfigError(f"compose takes a list of overrides: compose([{overrides!r}]).")
     overrides = [accept(override) for override in overrides]
     with searching(config_dir), explained(config_name, overrides):
-        cfg = _compose(config_name, overrides)
+        # In a context of its own, so that a job that is running keeps its list of empty files.
+        cfg = copy_context().run(_compose, config_name, overrides)
     # So that cfg.KEY is false for KEY=off, and not a truthy string.
     for key, value in validate(cfg).values.items():
         original = OmegaConf.select(cfg, key)
@@ -42,6 +48,11 @@ def compose(
         if is_converted and original is not None:
             OmegaConf.update(cfg, key, value)
     return cfg
+
+
+def check_resolvable(config_name: str, overrides: Sequence[str]) -> None:
+    """For where Hydra resolves a config that hookreg never sees. For use inside `explained`."""
+    check_interpolations(OmegaConf.to_container(_compose(config_name, overrides)))
 
 
 def save_config(task: Task) -> None:
@@ -71,7 +82,9 @@ def _compose(config_name: str, overrides: Sequence[str]) -> DictConfig:
     GlobalHydra.instance().clear()
     try:
         with hydra.initialize(config_path=None, job_name="hookreg", **VERSION_BASE):
-            return hydra.compose(config_name, list(overrides))
+            cfg = hydra.compose(config_name, list(overrides))
+        keep_empty_files(cfg)
+        return cfg
     finally:
         GlobalHydra.instance().hydra = outer
 
@@ -80,7 +93,8 @@ def _compose(config_name: str, overrides: Sequence[str]) -> DictConfig:
 def explained(config_name: str, overrides: Sequence[str]) -> Iterator[None]:
     """For use inside `searching`."""
     for override in overrides:
-        _check_hook_options(override)
+        _check_options(override)
+    check_together(overrides)
     try:
         yield
     except MissingConfigException as error:
@@ -96,18 +110,33 @@ def explained(config_name: str, overrides: Sequence[str]) -> Iterator[None]:
         cause = error.__cause__
         detail = str(cause).splitlines()[0] if isinstance(cause, OmegaConfBaseException) else ""
         raise ConfigError(f"{error}\n{detail}".strip()) from None
+    except (AssertionError, LookupError, RecursionError, TypeError, ValueError) as error:
+        # A job's own errors come through here too.
+        frames = (frame for frame, _ in traceback.walk_tb(error.__traceback__))
+        if not any(frame.f_code is Hydra.compose_config.__code__ for frame in frames):
+            raise
+        raise ConfigError(_crash(error, overrides)) from error
 
 
-def _check_hook_options(override: str) -> None:
-    """Hydra crashes on HOOKS=[nan], because it reads the name as a number."""
-    if override.startswith("HOOKS=") and (parsed := parse(override)):
-        value = [] if parsed.is_sweep_override() else parsed.value()
+def _crash(error: Exception, overrides: Sequence[str]) -> str:
+    if isinstance(error, RecursionError):
+        return "A config includes itself, through its defaults list or those of its files."
+    given = f" with {' '.join(overrides):.400}" if overrides else ""
+    return f"Hydra cannot compose the config{given}\n{str(error) or type(error).__name__:.400}"
+
+
+def _check_options(override: str) -> None:
+    """Hydra crashes on HOOKS=[nan] or MODEL=18, because it reads the name as a number."""
+    group = override.lstrip("+").partition("=")[0]
+    if group_options(group) and (parsed := parse(override)) and not parsed.is_sweep_override():
+        value = parsed.value()
         options = value if isinstance(value, list) else [value]
-        if not all(isinstance(option, str) for option in options):
+        is_section = isinstance(value, dict)
+        if not (is_section or all(isinstance(option, str) for option in options)):
             raise ConfigError(
-                f"{override}: the group HOOKS takes the names of its files, and Hydra reads words "
-                "such as nan, inf, true and null as values. HOOKS=[] chooses none; `hookreg train "
-                "--help` lists the options."
+                f"{override}: the group {group} takes the names of its files, and Hydra reads "
+                "words such as nan, true, null and 18 as values. Quote such a name. "
+                f"{group}=[] chooses none; `hookreg train --help` lists the options."
             )
 
 

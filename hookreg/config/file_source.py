@@ -12,7 +12,10 @@ from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 import hookreg.hooks
+from hookreg.config.defaults_lists import check_defaults
+from hookreg.config.empty_files import note_empty_file
 from hookreg.config.files import read_config_text
+from hookreg.config.interpolations import check_interpolations, put
 from hookreg.core.errors import ConfigError
 
 # Inside the package once it is installed, and beside it in a checkout.
@@ -41,10 +44,10 @@ _RESERVED_FILES = {"hookreg"} | {
 
 
 def file_meant(folder: str, config_path: str) -> Path:
-    """Even if it ends in .yml."""
+    """Even if its ending is in capitals, or is .yml."""
     stem = config_path.removesuffix(".yaml").removesuffix(".yml")
-    right, wrong = Path(folder, f"{stem}.yaml"), Path(folder, f"{stem}.yml")
-    return wrong if wrong.is_file() and not right.is_file() else right
+    paths = [Path(folder, f"{stem}.{ending}") for ending in ("yaml", "YAML", "yml", "YML")]
+    return next((path for path in paths if path.is_file()), paths[0])
 
 
 class CheckedFiles(FileConfigSource):
@@ -59,7 +62,7 @@ class CheckedFiles(FileConfigSource):
 
     def load_config(self, config_path: str) -> ConfigResult:
         path = file_meant(self.path, config_path)
-        if path.suffix == ".yml":
+        if path.suffix.lower() == ".yml":
             raise ConfigError(f"{path}: Hydra reads only files that end in .yaml. Rename it.")
         built_in = CONF / config_path.removesuffix(".yaml")
         built_in = built_in.with_name(f"{built_in.name}.yaml")
@@ -79,10 +82,24 @@ class CheckedFiles(FileConfigSource):
             raise ConfigError(
                 f"{path} is not a valid config: {_without_stream_name(error)}"
             ) from None
+        content = OmegaConf.to_container(config)
+        assert isinstance(content, dict)
+        package = header["package"] or config_path.rpartition("/")[0].replace("/", ".")
+        try:
+            check_defaults(content.get("defaults", []))
+            # Already here, because merging files resolves the values that they share.
+            check_interpolations(
+                content if package in ("", "_global_") else put({}, package, content)
+            )
+        except ConfigError as error:
+            raise ConfigError(f"{path}: {error}") from None
         if config_path.startswith("experiment/") and header["package"] is None:
             if set(config) - {"defaults"}:
                 raise ConfigError(f"{path}: an experiment's first line must be {_GLOBAL!r}.")
             header["package"] = "_global_"  # it sets no key, so the header would change nothing
+        is_empty = content in ({}, {"defaults": []}, {"defaults": ["_self_"]})
+        if is_empty and not path.resolve().is_relative_to(CONF):
+            note_empty_file(path)
         return ConfigResult(self.provider, self.full_path(), config, header)
 
 

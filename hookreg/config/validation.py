@@ -19,11 +19,14 @@ from hookreg.components.networks import NETWORKS
 from hookreg.components.optimizers import OPTIMIZERS
 from hookreg.components.schedules import SCHEDULES
 from hookreg.config.components import Component, check_component
+from hookreg.config.empty_files import empty_file_notices
+from hookreg.config.hints import names_in, unknown_key
 from hookreg.config.hook_entries import HookEntry, check_entries
 from hookreg.config.imports import import_entry, load_entry_points
+from hookreg.config.interpolations import check_interpolations
 from hookreg.config.schema import OPEN_SECTIONS, Key, MachineConfig, Section, read_section, schema
 from hookreg.config.signatures import options_of
-from hookreg.config.values import convert, unknown_key
+from hookreg.config.values import convert
 from hookreg.core.errors import ConfigError
 from hookreg.core.keys import leaves, nest, sections
 from hookreg.core.state.progress import POSITION_FIELDS
@@ -56,7 +59,7 @@ def validate(
     tree = _resolve(cfg)
     for entry in convert("IMPORTS", tree.get("IMPORTS", []), list[str]):
         import_entry(entry)
-    notices = load_entry_points()
+    notices = [*empty_file_notices(cfg), *load_entry_points()]
     keys = schema()
     values, extras = _check_fixed_keys(tree, keys)
     plain = {key: _as_written(value) for key, value in values.items()}
@@ -98,6 +101,7 @@ def _resolve(cfg: DictConfig) -> dict[str, Any]:
         raise ConfigError(f"cfg comes from hookreg.compose or Hydra, and this is a {type(cfg)}.")
     try:
         own = OmegaConf.masked_copy(cfg, [str(key) for key in cfg if key != "hydra"])
+        check_interpolations(OmegaConf.to_container(own))
         tree = OmegaConf.to_container(own, resolve=True, throw_on_missing=True)
     except MissingMandatoryValue as error:
         raise ConfigError(f"{error.full_key} is required. Add {error.full_key}=...") from None
@@ -152,7 +156,9 @@ def _misplaced(path: str, value: Any, tree: Mapping[str, Any], keys: Mapping[str
         )
     if path == "experiment":
         return f"{message}\nAn experiment's first line must be '# @package _global_', with no BOM."
-    return message if section else f"{message}\nKeys of your own go under USER."
+    if not section:
+        return f"{message}\nKeys of your own go under USER."
+    return f"{message}\n{section} has {', '.join(names_in(section, keys))}."
 
 
 def _as_written(value: Any) -> Any:

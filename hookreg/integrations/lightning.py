@@ -215,13 +215,13 @@ class _GuardedPrecision(Precision):
         with self.forward_context():
             yield
 
-    def backward(self, tensor: Tensor, model: LightningModule, *_: Any, **__: Any) -> None:
+    def backward(self, tensor: Tensor, model: Any, *_: Any, **__: Any) -> None:
         batches = model.trainer.accumulate_grad_batches
         with self.engine.running():
             self.engine.take_batch(self.batch, tensor, batches, divided_by=batches)
         self._has_run = True
 
-    def optimizer_step(
+    def optimizer_step(  # type: ignore[override]  # Lightning's own two bases disagree
         self, optimizer: Optimizer, model: LightningModule, closure: Callable[[], Any], **_: Any
     ) -> Any:
         result = closure()

@@ -2,7 +2,6 @@
 
 import json
 import sys
-from dataclasses import dataclass, field
 from pathlib import Path
 
 import hydra
@@ -94,12 +93,8 @@ def test_hookregs_config_is_found_however_it_is_included(primary, overrides):
 
 
 def test_hookregs_config_may_be_the_primary_or_in_a_structured_one(monkeypatch):
-    @dataclass
-    class App:
-        defaults: list = field(default_factory=lambda: ["_self_", "hookreg"])
-
     monkeypatch.setattr(ConfigStore.instance(), "repo", dict(ConfigStore.instance().repo))
-    ConfigStore.instance().store("structured", App)
+    ConfigStore.instance().store("structured", {"defaults": ["hookreg", "_self_"]})
     Path("conf").mkdir()
     assert compose("structured").OPTIMIZER.name == "sgd"
     assert compose("hookreg", "AMP=bf16").AMP.dtype == "bf16"

@@ -11,7 +11,7 @@ from torch.nn import functional as F
 
 from hookreg.components.meters import Accuracy
 from hookreg.core.batch import batch_part
-from hookreg.core.errors import ConfigError, nearest
+from hookreg.core.errors import ConfigError, did_you_mean
 from hookreg.core.hook import Hook, Stage
 from hookreg.core.modules import named_modules
 from hookreg.core.registry import register_hook
@@ -45,8 +45,8 @@ class Knn(Hook):
             return
         modules = named_modules(task.base_model)
         if self.layer not in modules:
-            hint = f"Did you mean {nearest(self.layer, modules)}? '' is the whole model."
-            raise ConfigError(f"HOOKS.{self.name}.layer: the model has no {self.layer}. {hint}")
+            hint = f"{did_you_mean(self.layer, modules)} '' is the whole model."
+            raise ConfigError(f"HOOKS.{self.name}.layer: the model has no {self.layer}.{hint}")
         self._module = modules[self.layer]
         self._samples = task.services.samples("train", needed_by=self.name)
         self._batch_size = task.services.batch_size("test")

@@ -8,7 +8,7 @@ from typing import ClassVar
 
 from pydantic import NonNegativeInt
 
-from hookreg.core.errors import ConfigError, nearest
+from hookreg.core.errors import ConfigError, did_you_mean
 from hookreg.core.hook import Hook, Switch
 from hookreg.core.registry import register_hook
 from hookreg.core.task import Task
@@ -32,8 +32,8 @@ class FreezeParams(Hook):
             patterns = (pattern, pattern.removeprefix("module."))
             matches = [name for name in names if any(fnmatchcase(name, p) for p in patterns)]
             if not matches:
-                hint = f"Did you mean {nearest(pattern, names)}?"
-                raise ConfigError(f"{KEY}: no parameter matches {pattern}. {hint}")
+                hint = did_you_mean(pattern, names)
+                raise ConfigError(f"{KEY}: no parameter matches {pattern}.{hint}")
             for name in matches:
                 self._thaws_at[name] = max(steps, self._thaws_at.get(name, 0))
 
