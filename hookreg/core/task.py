@@ -105,7 +105,7 @@ class Task:
     ) -> None:
         # One attribute, so that plain names such as `step` stay free for subclasses.
         self.run_state = RunState(
-            Optimization(optimizer, scheduler, lr_factor), Step(Readings(device))
+            Optimization(optimizer, scheduler, lr_factor), Step(Readings(device), [])
         )
         self.model = model
         self.base_model = base_model

@@ -74,10 +74,16 @@ class Control:
     def wants_to_abort(self) -> bool:
         return any(incident.action == "stop" for incident in self._unsent.incidents)
 
-    def has_requests(self) -> bool:
+    def must_sync_after_step(self) -> bool:
+        """Several ranks send their requests with the next gradients instead."""
         state = self._state
-        is_stopping = state.from_hooks.stop_reason is not None
-        return state.save_requested or is_stopping or self._signals.received is not None
+        if (
+            state.save_requested
+            or self._signals.received
+            or state.from_hooks.stop_reason is not None
+        ):
+            return not self._parallelism.is_distributed
+        return False
 
     def take_flags(self) -> Flags:
         flags, self._unsent = self._unsent, Flags()

@@ -20,7 +20,7 @@ _MODIFY = Stage.MODIFY  # looking up an enum's member takes longer than many a h
 class Dispatcher:
     def __init__(self, task: Task, hooks: Sequence[Hook]) -> None:
         self.task = task
-        self.firing: Hook | None = None
+        self._sections = task.sections
         self.plan = order_hooks(hooks)
         self.active = [hook for hook in self.plan if task.rank == 0 or not hook.primary_only]
         # Every rank passes every turn, because the ranks may have to sync after one.
@@ -44,30 +44,46 @@ class Dispatcher:
     def handling(self, event: str) -> list[Hook]:
         return [hook for hook in self.plan if handles(hook, event)]
 
-    def fire(
-        self, event: str, *arguments: object, stop_after: Callable[[Hook], bool] | None = None
-    ) -> None:
-        task, state = self.task, self.task.run_state
-        sections = state.sections
-        outer, is_timed = sections.detail, sections.listeners
-        for hook, handler, sections.detail in self._handlers[event]:
-            self.firing = hook
-            try:
-                if is_timed or arguments:
-                    section = sections.current
-                    sections.enter(f"hook {hook.name}")
-                    handler(task, *arguments)
-                    sections.enter(section)
-                else:
+    def fire(self, event: str, *arguments: object) -> None:
+        task, sections = self.task, self._sections
+        outer = sections.detail
+        try:
+            if sections.listeners or arguments:
+                for hook, handler, sections.detail in self._handlers[event]:
+                    self._call_timed(hook, handler, *arguments)
+            else:
+                for hook, handler, sections.detail in self._handlers[event]:  # noqa: B007
                     handler(task)
+        except Exception as error:
+            error.add_note(self._note(hook, event))
+            raise
+        sections.detail = outer
+
+    def fire_backward(self, is_vetoed_after: Callable[[Hook], bool]) -> None:
+        """Until the step is vetoed. The norms are measured again after a hook that modifies."""
+        task, sections = self.task, self._sections
+        step, outer = task.run_state.step, sections.detail
+        for hook, handler, sections.detail in self._handlers["on_backward"]:
+            try:
+                self._call_timed(hook, handler) if sections.listeners else handler(task)
             except Exception as error:
-                error.add_note(self._note(hook, event))
+                error.add_note(self._note(hook, "on_backward"))
                 raise
             if hook.stage is _MODIFY:
-                state.step.grad_norms = None
-            if stop_after is not None and stop_after(hook):
+                step.grad_norms = None
+            if (step.vetoes or hook is self.last_rank_local) and is_vetoed_after(hook):
                 break
         sections.detail = outer
+
+    def _call_timed(self, hook: Hook, handler: Callable[..., None], *arguments: object) -> None:
+        outer = self._sections.current
+        self._sections.enter(f"hook {hook.name}")
+        handler(self.task, *arguments)
+        self._sections.enter(outer)
+
+    def is_firing_last(self) -> bool:
+        """Whether the hook that is running comes after all others."""
+        return str(self._sections.detail).startswith(f"the hook {self.plan[-1].name}, ")
 
     def fire_exception(self, error: BaseException) -> None:
         """Tell every hook, whatever the others do."""

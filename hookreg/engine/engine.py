@@ -12,7 +12,6 @@ from __future__ import annotations
 
 import copy
 import logging
-import operator
 import time
 import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -30,7 +29,7 @@ from hookreg.core.rng import RandomState, set_state
 from hookreg.core.sections import OTHER
 from hookreg.core.state import FromHooks
 from hookreg.core.state.phase import Phase, add_up
-from hookreg.core.state.step import Snapshot, Step
+from hookreg.core.state.step import Step
 from hookreg.core.task import Task
 from hookreg.engine import outcome, run_folder
 from hookreg.engine.checkpoints.checkpointer import Checkpointer
@@ -199,7 +198,8 @@ class Engine:
 
     def _fire(self, event: str) -> None:
         self.hooks.fire(event)
-        self.control.raise_if_aborted()
+        if self.control.abort:
+            raise TrainingAborted(self.control.abort)
 
     # A phase.
 
@@ -282,15 +282,15 @@ class Engine:
         `random` is the state from before they were fetched, to go back to if the run ends here.
         """
         state, progress = self.state, self.progress
-        before = Snapshot(progress.batches, state.phase.meter_states(), random)
-        state.step = Step(state.step.readings, batches, batches[0], before=before, is_open=True)
+        state.step = step = Step(state.step.readings, batches)
+        step.is_open, step.before = True, (progress.batches, state.phase.meter_states(), random)
         self.checkpointer.can_save = False
         if progress.train:
             if self.optimization.has_new_groups():
                 self.task.list_parameters()
                 self.parallelism.wrap_model()
             self.optimization.begin_step(progress)
-            state.step.expected_weight = self.parallelism.expected_weight(weight)
+            step.expected_weight = self.parallelism.expected_weight(weight)
 
     def begin_batch(self, batch: LastBatch) -> None:
         self.state.step.last_batch = batch
@@ -308,14 +308,11 @@ class Engine:
             sections.enter("meters")
             task.update_meters(task.meters, batch.model_output, batch.target)
         sections.enter(OTHER)
-        recorded, parts = batch.loss, tuple(batch.loss_parts.values())
+        recorded, parts = batch.loss, len(batch.loss_parts)
         self._fire("on_loss_and_meter")
-        # A hook may have changed what is to be logged.
-        now = batch.loss_parts.values()
-        is_same = len(now) == len(parts) and all(map(operator.is_, now, parts))
-        is_same = is_same and batch.loss is recorded and not self.hooks.may_modify_loss
-        if batch.loss is not None and not is_same:
-            step.record_loss(batch.loss)
+        is_replaced = batch.loss is not recorded or len(batch.loss_parts) != parts
+        if (is_replaced or self.hooks.may_modify_loss) and batch.loss is not None:
+            step.record_loss(batch.loss)  # a hook may have changed what is to be logged
 
     def backward(self, loss: Tensor, divided_by: int = 1) -> None:
         """`divided_by` is what the host has divided the batch's mean loss by."""
@@ -387,7 +384,7 @@ class Engine:
         if weight and not step.vetoes:
             self.optimization.unscale(step.expected_weight / weight)
             self.state.sections.enter(OTHER)
-            self.hooks.fire("on_backward", stop_after=self.control.is_vetoed_after)
+            self.hooks.fire_backward(self.control.is_vetoed_after)
         return weight > 0
 
     def _closure(self, step: Step, evaluate: Callable[[LastBatch], Tensor]) -> Callable[[], float]:
@@ -404,7 +401,7 @@ class Engine:
                     mean += loss.item() * batch.weight / step.weight
                 self.optimization.unscale()
                 step.last_batch = last_batch
-                self.hooks.fire("on_backward")
+                self.hooks.fire_backward(lambda _: False)
             self.state.sections.enter("optimizer")
             return mean
 
@@ -413,8 +410,9 @@ class Engine:
     def end_batch(self, *, is_new: bool = True) -> None:
         """`is_new` is False for a batch that ends a second time, now as the last of its step."""
         step = self.state.step
-        self.state.sections.enter(OTHER)
         self.progress.count_batches(is_new)
+        if step.is_open:
+            self.state.sections.enter(OTHER)
         step.accumulating = step.is_open
         self._fire("on_step")
         if step.accumulating:
@@ -422,28 +420,25 @@ class Engine:
             self.state.sections.enter("data")
             return
         self.state.logged.clear()
-        # Several ranks act on what they have agreed during the step, and do not sync again.
         if self.checkpointer.can_save:
-            self.safe_point(
-                sync=self.control.has_requests() and not self.parallelism.is_distributed
-            )
+            self.safe_point(sync=self.control.must_sync_after_step())
         self._await_step()
 
     def undo_step(self) -> bool:
         """Go back to the start of the open step, as far as that can be done. False if none is."""
         step = self.state.step
-        if not step.is_open or step.before is None:
+        if not step.is_open:
             return False
         step.is_open = step.accumulating = False
         self._undo(step)
-        self.progress.count_batches(step.before.batches - self.progress.batches)
-        if step.before.random is not None:
-            set_state(step.before.random, self.task.device)
+        batches, _, random = step.before
+        self.progress.count_batches(batches - self.progress.batches)
+        if random is not None:
+            set_state(random, self.task.device)
         return True
 
     def _undo(self, step: Step) -> None:
-        assert step.before is not None
-        self.state.phase.load_meter_states(step.before.meters)
+        self.state.phase.load_meter_states(step.before[1])
         if self.progress.train:
             self.buffers.restore()
             self.optimization.zero_grad()

@@ -144,7 +144,6 @@ class Runner:
     def _fetch(self, feed: Feed, random: rng.RandomState) -> list[LastBatch]:
         """A step's batches together, so that their weights are known."""
         task, loader_failed = self.task, False
-        task.sections.enter("data")
         try:
             batches = feed.take(self._step_size if task.train else 1)
         except Exception:

@@ -51,7 +51,7 @@ class Phase:
         return self._train_modes.get(module, module.training)
 
     def meter_states(self) -> dict[str, Any]:
-        return {name: meter_state(meter) for name, meter in self.meters.items()}
+        return {name: meter_state(x) for name, x in self.meters.items()} if self.meters else {}
 
     def load_meter_states(self, states: Mapping[str, Any]) -> None:
         for name in self.meters.keys() & states.keys():

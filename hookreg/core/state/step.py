@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -15,33 +14,26 @@ from hookreg.core.incident import Incident
 from hookreg.core.readings import Readings
 
 
-@dataclass(slots=True)
-class Snapshot:
-    """The start of a step, beside the model's buffers."""
-
-    batches: int  # done in the phase
-    meters: dict[str, Any]
-    random: dict[str, Any] | None  # None where the generators are the host's
-
-
-@dataclass(slots=True)
 class Step:
-    readings: Readings
-    batches: list[LastBatch] = field(default_factory=list)
-    last_batch: LastBatch = field(default_factory=LastBatch)
     # Losses are divided by this before the step's weight is known. The gradients are corrected.
-    expected_weight: float = 1.0
-    before: Snapshot | None = None
-    is_open: bool = False  # until it is committed or skipped
-    accumulating: bool = False
-    vetoes: int = 0  # requests to skip it, roll back or stop
+    expected_weight = 1.0
+    is_open = False  # until it is committed or skipped
+    accumulating = False
+    vetoes = 0  # requests to skip it, roll back or stop
     rollback: Incident | None = None
     grad_norms: dict[str, float] | None = None
-    seconds: float = 0.0
+    seconds = 0.0
+    # To undo it, beside the model's buffers: the batches done, the meters, and the random state.
+    before: tuple[int, dict[str, Any], dict[str, Any] | None]
     # From the other ranks, with their gradients.
     loss_over_ranks: float | None = None
     batches_by_rank: Sequence[int] = ()
     unused_here: Sequence[str] = ()
+
+    def __init__(self, readings: Readings, batches: list[LastBatch]) -> None:
+        self.readings = readings
+        self.batches = batches
+        self.last_batch = batches[0] if batches else LastBatch()
 
     @property
     def loss(self) -> float:
@@ -63,6 +55,5 @@ class Step:
     def record_loss(self, loss: Tensor) -> None:
         batch = self.last_batch
         batch.loss = loss = loss.detach()
-        batch.numbers = self.readings.later(
-            [loss, *map(torch.as_tensor, batch.loss_parts.values())]
-        )
+        parts = map(torch.as_tensor, batch.loss_parts.values()) if batch.loss_parts else ()
+        batch.numbers = self.readings.later([loss, *parts])

@@ -67,7 +67,7 @@ class Checkpointer:
             self.task.save_checkpoint()
             return
         # A later hook is promised the file, and so is a host's own code.
-        is_last = self._hooks.firing is self._hooks.plan[-1] and self.task.settings.host.owns_run
+        is_last = self._hooks.is_firing_last() and self.task.settings.host.owns_run
         self.save(best=best, in_background=is_last)
 
     def save(

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import NamedTuple, TypeVar
+from typing import TypeVar
 
 from torch import Tensor
 
@@ -18,10 +18,9 @@ Value = TypeVar("Value")
 TakeFlags = Callable[[], Flags]
 
 
-class Reduction(NamedTuple):
-    weight: float  # what the gradients should have been divided by; 0 if no rank had any data
-    flags: list[Flags]
-    incidents: list[Incident]
+# What the gradients should have been divided by (0 if no rank had any data), the ranks' flags, and
+# what is wrong with the gradients.
+Reduction = tuple[float, list[Flags], list[Incident]]
 
 
 class Parallelism:
@@ -70,7 +69,7 @@ class Parallelism:
 
     def reduce(self, step: Step, take_flags: TakeFlags) -> Reduction:
         """After the step's last backward pass. All ranks then have the same gradients."""
-        return Reduction(step.weight, [], [])
+        return step.weight, [], []
 
     def all_reduce_gradients(self) -> None:
         """For a step that ends although its last backward pass was told that more would follow."""

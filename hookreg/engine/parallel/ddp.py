@@ -155,7 +155,7 @@ class DataParallel(Parallelism):
         if weight := sum(load.weight for load in ranks.loads):
             step.loss_over_ranks = sum(load.loss_sum for load in ranks.loads) / weight
             self.step_weight = weight
-        return Reduction(weight / self._averaged_over, ranks.flags, [])
+        return weight / self._averaged_over, ranks.flags, []
 
     def all_reduce_gradients(self) -> None:
         self._all_reduce(self._trainable(), has_data=True)

@@ -132,11 +132,11 @@ class ManagedDataParallel(DataParallel):
     def stand_by(self, flags: Flags) -> list[Flags]:
         """Take part, with no batch, in a step that the other ranks have begun."""
         self.wrap_model()
-        step = Step(self.task.readings)
+        step = Step(self.task.readings, [])
         self._send_with_gradients(step, flags)
         if self._inside:
             self._backward_zeros(self._inside, prepare=True)
-        return self.reduce(step, Flags).flags
+        return self.reduce(step, Flags)[1]
 
     def _backward_zeros(self, parameters: Sequence[nn.Parameter], *, prepare: bool) -> None:
         """Autograd runs the newest view first, so parameters come in reverse, as in a real pass."""
@@ -163,10 +163,9 @@ class ManagedDataParallel(DataParallel):
         # As DDP does, but from a rank that had data, and after backward, so that all save alike.
         counts = [load.batches for load in ranks.loads]
         self.broadcast_buffers(counts.index(max(counts)))
-        reduction = self._weigh(step, ranks)
-        if reduction.weight and any(flags.unused for flags in ranks.flags):
-            reduction.incidents.extend(self._drop_unused(step, ranks))
-        return reduction
+        weight, flags, _ = self._weigh(step, ranks)
+        has_unused = weight and any(each.unused for each in flags)
+        return weight, flags, self._drop_unused(step, ranks) if has_unused else []
 
     def _drop_unused(self, step: Step, ranks: Exchange) -> list[Incident]:
         """A parameter that no rank used has no gradient, as in one process."""
