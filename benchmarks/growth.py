@@ -1,4 +1,4 @@
-"""What grows with the steps, the parameters, the hooks and the size of a checkpoint. For Linux."""
+"""What grows with the steps, the parameters, the hooks, the data and a checkpoint. For Linux."""
 
 import itertools
 import multiprocessing
@@ -20,7 +20,7 @@ from timing import (
     step_times,
 )
 from torch.nn import functional as F
-from torch.utils.data import TensorDataset
+from torch.utils.data import Dataset, TensorDataset
 
 import hookreg
 
@@ -35,7 +35,15 @@ class Empty(hookreg.Hook):
         pass
 
 
-def peak_megabytes(model, steps: int, *overrides: str) -> float:
+class Virtual(Dataset):
+    def __len__(self) -> int:
+        return 100_000_000
+
+    def __getitem__(self, index: int):
+        return torch.zeros(64), index % 10
+
+
+def peak_megabytes(model, steps: int, *overrides: str, dataset=None) -> float:
     """Of a process of its own."""
 
     def run() -> None:
@@ -43,7 +51,9 @@ def peak_megabytes(model, steps: int, *overrides: str) -> float:
         data = TensorDataset(torch.randn(3200, net[0].in_features), torch.randint(10, (3200,)))
         with scratch_run(f"OPTIMIZER.max_iterations={steps}", *overrides) as given:
             cfg = hookreg.compose(given[1:])
-            hookreg.run(hookreg.build_task(cfg, model=net, loss=F.cross_entropy, train_data=data))
+            hookreg.run(
+                hookreg.build_task(cfg, model=net, loss=F.cross_entropy, train_data=dataset or data)
+            )
         results.put(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024)
 
     fork = multiprocessing.get_context("fork")
@@ -68,6 +78,13 @@ def memory() -> None:
         peak_megabytes(large_net, 11, "+HOOKS.checkpoint=false", *x) for x in ((), off)
     )
     print(f"With 200 MB of weights: {guarded:.0f} MB with the guards, {bare:.0f} MB without")
+
+
+def large_index() -> None:
+    start = time.perf_counter()
+    peak = peak_megabytes(small_mlp, 1, dataset=Virtual())
+    seconds = time.perf_counter() - start
+    print(f"One step of 100 million samples: {seconds:.1f} s, and {peak:.0f} MB for the process")
 
 
 def overhead() -> None:
@@ -113,4 +130,4 @@ def checkpoint() -> None:
 if __name__ == "__main__":
     torch.set_num_threads(1)
     print()
-    memory(), overhead(), checkpoint()
+    memory(), large_index(), overhead(), checkpoint()

@@ -13,8 +13,10 @@ from pathlib import Path
 from hookreg.config.composition import to_yaml
 from hookreg.config.settings import run_folder
 from hookreg.config.validation import Config
+from hookreg.core import torch_internals
 from hookreg.core.errors import ConfigError
 from hookreg.engine.parallel.group import DistributedConfig
+from hookreg.engine.signals import ending_signals
 
 # The ranks get this process's import path, and its config, composed once for all of them.
 _RANK_PROGRAM = (
@@ -54,7 +56,8 @@ def launch_ranks(config: Config) -> int:
         local_addr="127.0.0.1" if nodes == 1 or address.startswith("127.") else None,
         max_restarts=0,
     )
-    handlers = {number: signal.getsignal(number) for number in _LAUNCHER_SIGNALS}
+    forwarded = torch_internals.forward_signals(job, ending_signals())
+    handlers = {number: signal.getsignal(number) for number in forwarded}
     # The ranks say why they end. The launcher would only add that they did.
     logging.disable(logging.ERROR)
     try:
@@ -76,13 +79,6 @@ def launch_ranks(config: Config) -> int:
         for number, handler in handlers.items():
             signal.signal(number, handler)
     return 0
-
-
-_LAUNCHER_SIGNALS = [
-    getattr(signal, name)
-    for name in ("SIGTERM", "SIGINT", "SIGHUP", "SIGQUIT")
-    if hasattr(signal, name)
-]
 
 
 def _job_status(statuses: dict[int, int]) -> int:

@@ -9,6 +9,7 @@ import torch
 from omegaconf import DictConfig
 from torch import nn
 from torch.optim import Optimizer
+from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from hookreg.components import optimizers
 from hookreg.components.data import sizes
@@ -117,6 +118,11 @@ def build_task(
         optimizer = _optimizer(config, [m for m in (model, loss) if isinstance(m, nn.Module)])
         scheduler, lr_factor = _schedule(config.schedule, optimizer)
     notices += inherited_meters(config, given, meters)
+    if isinstance(scheduler, ReduceLROnPlateau) and scheduler.mode == "max":
+        raise ConfigError(
+            "ReduceLROnPlateau is stepped with the loss, so with mode='max' it would cut the rate "
+            "of a run that improves. Give it mode='min', or step it from a hook on your own metric."
+        )
     notices += inactive_keys(config, given, device, has_test_data=test_data is not None)
     return task_class(
         model=_compiled(model, config[ModelConfig].COMPILE),

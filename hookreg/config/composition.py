@@ -24,7 +24,7 @@ from hookreg.config.search_path import group_options, searching
 from hookreg.config.validation import validate
 from hookreg.config.versions import VERSION_BASE
 from hookreg.core.errors import ConfigError, suggest
-from hookreg.core.files import replacing
+from hookreg.core.files import replacing, set_aside
 from hookreg.core.task import Task
 
 
@@ -55,12 +55,17 @@ def check_resolvable(config_name: str, overrides: Sequence[str]) -> None:
     check_interpolations(OmegaConf.to_container(_compose(config_name, overrides)))
 
 
-def save_config(task: Task) -> None:
-    path = task.checkpoint_folder / "config.yaml"
+def save_config(task: Task, resumed: dict[str, Any] | None) -> None:
+    """`resumed` is the config of the checkpoint that the run goes on from."""
+    path, text = task.checkpoint_folder / "config.yaml", to_yaml(task.config).encode()
+    found = path.read_bytes() if path.is_file() else None
     # Testing a run does not change the record of how it was trained.
-    if not (task.settings.test_only and path.exists()):
-        with replacing(path) as file:
-            file.write(to_yaml(task.config).encode())
+    if found == text or (task.settings.test_only and found is not None):
+        return
+    if found is not None and not (resumed and found == to_yaml(resumed).encode()):
+        set_aside([path])
+    with replacing(path) as file:
+        file.write(text)
 
 
 def to_yaml(resolved: dict[str, Any]) -> str:

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from itertools import count
 from pathlib import Path
 from typing import BinaryIO
 
-PARTIAL_FILES = ".*.partial"
+from hookreg.core.errors import some
+from hookreg.core.log import log
 
 
 @contextmanager
@@ -32,7 +33,16 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
             os.close(folder)
 
 
-def supersede(path: Path) -> None:
+def supersede(path: Path) -> Path:
     """Rename it to *.superseded, and never over another."""
     names = (f"{path.name}{f'.{number}' if number > 1 else ''}.superseded" for number in count(1))
-    path.replace(next(aside for aside in map(path.with_name, names) if not aside.exists()))
+    return path.replace(next(aside for aside in map(path.with_name, names) if not aside.exists()))
+
+
+def set_aside(paths: Iterable[Path]) -> None:
+    """Files that this run has not written, and would write over or be mistaken for."""
+    if kept := [supersede(path) for path in paths]:
+        names = some((path.name for path in kept), limit=12)
+        log.warning(
+            "Notice: files from before this run are kept in %s as %s.", kept[0].parent, names
+        )

@@ -67,6 +67,8 @@ class Hook:
     needs_runner: bool = False
     # Provisional: its phase events may open the newest checkpoint, so they wait for the file.
     reads_checkpoints: ClassVar[bool] = True
+    # Provisional: globs of the files that it writes in the run folder. A new run sets those aside.
+    output_files: Sequence[str] = ()
     # Provisional: the config leaves the hook off in a run with no GPU.
     needs_gpu: ClassVar[bool] = False
     # Provisional: if set, `state_dict` is the same on all ranks, and is saved once under this name

@@ -62,7 +62,7 @@ class Task:
     ema_model: nn.Module | None = _view("from_hooks.ema_model")
     ema_meters: dict[str, Meter] = _view("from_hooks.ema_meters")
     metrics: dict[str, Any] = _view("metrics")
-    checkpoint_folder: Path = _view("folder")
+    checkpoint_folder: Path = _view("folder.path")
 
     # Provisional, as is all that docs/hooks.md does not name.
     in_phase: bool = _view("progress.in_phase")

@@ -5,6 +5,7 @@ A lint rule keeps them here, and tests/core/test_torch_internals.py says which a
 
 from __future__ import annotations
 
+import signal
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -116,6 +117,15 @@ def collectives_begun() -> int:
     """On the default group."""
     group: Any = dist.group.WORLD
     return int(group._get_sequence_number_for_group())
+
+
+def forward_signals(launch_config: Any, wanted: Sequence[signal.Signals]) -> list[signal.Signals]:
+    """Returns those that the elastic launcher will pass on. An older one has no choice of them."""
+    names = ["SIGTERM", "SIGINT", "SIGHUP", "SIGQUIT"]
+    if hasattr(launch_config, "signals_to_handle"):
+        names = [*(number.name for number in wanted), "SIGQUIT"]
+        launch_config.signals_to_handle = ",".join(names)
+    return [getattr(signal, name) for name in names if hasattr(signal, name)]
 
 
 def broadcast_coalesced(tensors: list[Tensor], source: int, group: Any) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import glob
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import ClassVar
@@ -28,6 +29,7 @@ class WindowHook(Hook):
 
     stage = Stage.REPORT
     config_keys: ClassVar[Mapping[str, str]] = WINDOW_KEYS
+    writes: ClassVar[Sequence[str]] = ()  # globs in its folder
 
     def __init__(
         self,
@@ -42,14 +44,14 @@ class WindowHook(Hook):
         self.warmup = warmup
         self.steps = steps
         self.ranks = ranks
-        self.named_folder = folder
+        self.named_folder = folder or Path("profile")
+        self.output_files = [str(Path(glob.escape(str(self.named_folder)), x)) for x in self.writes]
         self.stop_after = stop_after
         self.is_done = False
 
     def on_start(self, task: Task) -> None:
         self.first = self.start if self.is_done else max(self.start, task.iteration)
         self.window = range(self.first + self.warmup, self.first + self.warmup + self.steps)
-        self.folder = task.checkpoint_folder / (self.named_folder or "profile")
         self.is_active = task.rank in self.ranks and not self.is_done
         if self.is_done:
             log.info("%s: this window has been profiled. Move it to profile again.", self.name)
@@ -59,9 +61,14 @@ class WindowHook(Hook):
             raise ConfigError(f"{WINDOW_KEYS['ranks']} names none of this job's ranks.")
         elif self.is_active:
             try:
-                self.folder.mkdir(parents=True, exist_ok=True)
+                self.folder(task)
             except OSError as error:
                 raise ConfigError(f"{WINDOW_KEYS['folder']}: {error}") from error
+
+    def folder(self, task: Task) -> Path:
+        folder = task.checkpoint_folder / self.named_folder
+        folder.mkdir(parents=True, exist_ok=True)
+        return folder
 
     def on_step(self, task: Task) -> None:
         if task.train and not self.is_done and task.iteration >= self.window.stop:

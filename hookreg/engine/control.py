@@ -12,7 +12,7 @@ from hookreg.core.hook import Hook
 from hookreg.core.incident import Incident
 from hookreg.core.log import log
 from hookreg.engine.dispatch import Dispatcher
-from hookreg.engine.outcome import write_incident
+from hookreg.engine.outcome import IncidentLog
 from hookreg.engine.parallel.base import Parallelism
 from hookreg.engine.parallel.flags import Flags, Load, LoaderFailed, OutOfStep, SyncPoint
 from hookreg.engine.signals import SignalWatch
@@ -35,6 +35,7 @@ class Control:
         self.state_is_suspect = False
         self._hooks, self._parallelism, self._signals = hooks, parallelism, signals
         self._task, self._state = hooks.task, hooks.task.run_state
+        self.incident_log = IncidentLog(hooks.task)
         self._has_checkpoint = has_checkpoint
         self._unsent = Flags()
         self._local_vetoes = 0  # by rank_local hooks, which wait for the last of them
@@ -161,13 +162,13 @@ class Control:
         """Whether all ranks are leaving with this error."""
         if isinstance(error, TrainingAborted):
             return error.incident is self.abort
-        is_signalled = isinstance(error, SystemExit) and self.signal is not None
-        return is_signalled and error.args == (128 + (self.signal or 0),)
+        is_exit = isinstance(error, SystemExit | KeyboardInterrupt)
+        return is_exit and self.signal is not None and error.args == (128 + self.signal,)
 
     def _record(self, incident: Incident, *, write: bool) -> None:
         log.log(logging.ERROR if incident.action == "stop" else logging.WARNING, "%s", incident)
         if write:
-            write_incident(self._task, incident)
+            self.incident_log.write(incident)
 
 
 def _distinct(by_rank: Sequence[Sequence[Incident]]) -> list[Incident]:

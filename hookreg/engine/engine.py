@@ -16,6 +16,7 @@ import time
 import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
+from typing import Any
 
 from torch import Tensor
 
@@ -31,7 +32,7 @@ from hookreg.core.state import FromHooks
 from hookreg.core.state.phase import Phase, add_up
 from hookreg.core.state.step import Step
 from hookreg.core.task import Task
-from hookreg.engine import outcome, run_folder
+from hookreg.engine import logs, outcome
 from hookreg.engine.checkpoints.checkpointer import Checkpointer
 from hookreg.engine.checkpoints.store import CheckpointConfig, FileStore
 from hookreg.engine.control import Control
@@ -39,7 +40,9 @@ from hookreg.engine.data.feed import Feed
 from hookreg.engine.dispatch import Dispatcher
 from hookreg.engine.parallel import choose_parallelism
 from hookreg.engine.services import HookServices
-from hookreg.engine.signals import SignalWatch
+from hookreg.engine.signals import SignalWatch, exit_for
+
+SaveConfig = Callable[[Task, dict[str, Any] | None], None]
 
 
 class Rollback(Exception):
@@ -54,7 +57,7 @@ class Engine:
         self,
         task: Task,
         hooks: Sequence[Hook],
-        save_config: Callable[[Task], None],
+        save_config: SaveConfig,
         *,
         feeds: Mapping[str, Feed] | None = None,
         signals: SignalWatch | None = None,
@@ -73,13 +76,13 @@ class Engine:
         parallelism.check_same_plan(self.hooks.plan)
         self.buffers = BufferSnapshot()
         self._survey_model()
-        self._save_config: Callable[[Task], None] | None = save_config
+        self._save_config: SaveConfig | None = save_config
         self._has_started = False
         self._step_began = 0.0
         with ExitStack() as resources:
-            requested = state.folder or task.settings[CheckpointConfig].DIR
-            state.folder = resources.enter_context(run_folder.opened(requested, task, parallelism))
-            store = FileStore(state.folder)
+            requested = state.folder.path if state.folder else task.settings[CheckpointConfig].DIR
+            self._folder = resources.enter_context(logs.opened(requested, task, parallelism))
+            state.folder, store = self._folder, FileStore(self._folder)
             self.control = Control(self.hooks, parallelism, signals or SignalWatch(), store.paths)
             self.checkpointer = Checkpointer(
                 self.hooks, parallelism, self.control, store, feeds or {}
@@ -100,17 +103,20 @@ class Engine:
     @contextmanager
     def running(self) -> Iterator[None]:
         """For a host that shares the process: log to this run, and end it on any error."""
-        with run_folder.logging_for(self.task):
-            try:
-                yield
-            except BaseException as error:
-                self.fail(error)
-                raise
+        token = logs.speaker.set(self.task)
+        try:
+            yield
+        except BaseException as error:
+            self.fail(error)
+            raise
+        finally:
+            logs.speaker.reset(token)
 
     def start(self) -> None:
         """After the checkpointer has loaded whatever the run resumes from."""
         self._has_started = True
         outcome.begin(self.task, self.hooks.plan)
+        self.control.incident_log.expect_repeats()
         self._fire("on_start")
         with self.checkpointer.resuming():
             if self.progress.in_phase:
@@ -131,7 +137,7 @@ class Engine:
         if control.signal:
             checkpointer.wait()
             log.warning("Stopped by %s at iteration %d.", control.signal.name, self.task.iteration)
-            raise SystemExit(128 + control.signal)
+            raise exit_for(control.signal)
 
     def save_if_unsaved(self) -> None:
         checkpointer = self.checkpointer
@@ -143,6 +149,7 @@ class Engine:
         self.optimization.zero_grad()
         self.state.logged.clear()
         with self.checkpointer.rolling_back(incident):
+            self.control.incident_log.expect_repeats()
             if self.progress.in_phase:
                 self._enter_phase()
 
@@ -154,6 +161,9 @@ class Engine:
         self.checkpointer.wait()
         self._fire("on_end")
         self.safe_point()
+        for problem in filter(None, self.parallelism.gather(self._folder.lost)):
+            self.checkpointer.save()
+            raise ConfigError(problem)
         outcome.record(self.task, stop_reason=self.control.stop_reason)
         self._close(failed=False)
 
@@ -187,7 +197,7 @@ class Engine:
         control.record_unsent()
         outcome.record(self.task, error=error)
         if self.host.owns_run and (paths := checkpointer.store.paths()):
-            how = f"To resume, run the same command, with CHECKPOINT.DIR={self.state.folder}"
+            how = f"To resume, run the same command, with CHECKPOINT.DIR={self._folder.path}"
             log.warning("Last good checkpoint: %s\n%s", paths[-1], how)
 
     def _close(self, *, failed: bool) -> None:
@@ -215,7 +225,7 @@ class Engine:
         task = self.task
         # Only now is it certain that this config will be used.
         if self._save_config is not None and self.parallelism.is_primary:
-            self._save_config(task)
+            self._save_config(task, self.checkpointer.resumed_config)
         self._save_config = None
         of_hooks = {n: meter for n, (meter, when) in task.hook_meters.items() if task.phase in when}
         if clashes := of_hooks.keys() & task.meters.keys():

@@ -2,19 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import ExitStack, closing
 
 from hookreg.core.hook import Hook
 from hookreg.core.task import Task
 from hookreg.engine.data import make_feeds
-from hookreg.engine.engine import Engine
+from hookreg.engine.engine import Engine, SaveConfig
 from hookreg.engine.loop import Runner
 from hookreg.engine.signals import SignalWatch
 from hookreg.engine.watchdog.thread import watching
 
 
-def launch(task: Task, hooks: Sequence[Hook], save_config: Callable[[Task], None]) -> None:
+def launch(task: Task, hooks: Sequence[Hook], save_config: SaveConfig) -> None:
     with SignalWatch() as signals, watching(task) as watchdog, ExitStack() as stack:
         engine = None
         try:

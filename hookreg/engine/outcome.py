@@ -2,27 +2,41 @@
 
 from __future__ import annotations
 
+import glob
 import json
 import traceback
+from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from hookreg.core.errors import TrainingAborted
-from hookreg.core.files import replacing
+from hookreg.core.files import replacing, set_aside
 from hookreg.core.hook import Hook, names_by_event
 from hookreg.core.incident import Incident
-from hookreg.core.jsonl import append_line, jsonable
+from hookreg.core.jsonl import append_line, jsonable, read_json
 from hookreg.core.task import Task
 
 FILE = "outcome.json"  # a kill leaves none
 
 
 def begin(task: Task, plan: Sequence[Hook]) -> None:
-    if _is_recorded(task):
-        (task.checkpoint_folder / FILE).unlink(missing_ok=True)
-        _write(task.checkpoint_folder / "hooks.json", names_by_event(plan))
+    if not _is_recorded(task):
+        return
+    folder, hooks = task.checkpoint_folder, names_by_event(plan)
+    if task.phase_idx < 0:
+        names = [
+            FILE,
+            "incidents.jsonl",
+            "incidents",
+            *(x for hook in plan for x in hook.output_files),
+        ]
+        names += ["hooks.json"] * (read_json(folder / "hooks.json") != hooks)
+        found = (x for name in names for x in glob.glob(name, root_dir=folder))  # noqa: PTH207
+        set_aside(folder / name for name in sorted(set(found)) if not name.endswith(".superseded"))
+    (folder / FILE).unlink(missing_ok=True)
+    _write(folder / "hooks.json", hooks)
 
 
 def record(
@@ -33,8 +47,36 @@ def record(
         _write(task.checkpoint_folder / FILE, _describe(error, stop_reason) | position)
 
 
-def write_incident(task: Task, incident: Incident) -> None:
-    append_line(task.checkpoint_folder / "incidents.jsonl", incident.record(), durable=True)
+class IncidentLog:
+    """incidents.jsonl. A run that goes back to a checkpoint meets some incidents a second time."""
+
+    def __init__(self, task: Task) -> None:
+        self._task = task
+        self._ahead: Counter[str] = Counter()
+
+    def expect_repeats(self) -> None:
+        self._ahead.clear()
+        with (
+            suppress(OSError),
+            (self._task.checkpoint_folder / "incidents.jsonl").open("rb") as file,
+        ):
+            for line in file:
+                with suppress(ValueError, KeyError, TypeError):  # cut short by a kill
+                    record = json.loads(line)
+                    self._ahead[_identity(record)] += record["iteration"] >= self._task.iteration
+
+    def write(self, incident: Incident) -> None:
+        record = jsonable(incident.record())
+        if self._ahead[identity := _identity(record)] > 0:
+            self._ahead[identity] -= 1
+        else:
+            append_line(self._task.checkpoint_folder / "incidents.jsonl", record, durable=True)
+
+
+def _identity(record: dict[str, Any]) -> str:
+    """Without what depends on the files that were there at the time."""
+    headline = {"message": record["message"].partition("\n")[0], "path": None, "details": None}
+    return json.dumps(record | headline, sort_keys=True)
 
 
 def _write(path: Path, content: dict[str, Any]) -> None:
@@ -53,5 +95,8 @@ def _describe(error: BaseException | None, stop_reason: str | None) -> dict[str,
     if isinstance(error, TrainingAborted):
         return {"status": "aborted", "reason": str(error.incident), "kind": error.incident.kind}
     if not isinstance(error, Exception):
-        return {"status": "interrupted", "reason": repr(error)}
+        return {
+            "status": "interrupted",
+            "reason": repr(SystemExit(*error.args) if error.args else error),
+        }
     return {"status": "crashed", "reason": "".join(traceback.format_exception(error))}

@@ -9,6 +9,7 @@ import math
 from collections.abc import Sequence
 
 from hookreg.core.errors import ConfigError
+from hookreg.core.log import log
 from hookreg.core.settings import RunConfig
 from hookreg.core.state.optimization import OptimizerConfig
 from hookreg.core.task import Task
@@ -23,6 +24,7 @@ class Plan:
         self.task = task
         self.feed = feed
         self.length, self.tests = task.settings[OptimizerConfig], task.settings[RunConfig]
+        self._first_layout: str | None = feed.layout()
         self._has_tests = task.test_data is not None
         self._test_only_pending = task.settings.test_only
 
@@ -54,6 +56,7 @@ class Plan:
         if untested and self._test_is_due():
             return "test"
         if self._training_remains():
+            self._warn_of_new_length()
             return "train"
         return "test" if untested else None
 
@@ -62,6 +65,14 @@ class Plan:
             hint = " An iterator serves for one pass only." if feed.epoch else ""
             raise ConfigError(f"The {feed.name} gave no batch in pass {feed.epoch}.{hint}")
         feed.next_epoch()
+
+    def _warn_of_new_length(self) -> None:
+        """Once. A loader's number of batches may differ by design, as under bucketing."""
+        was, planned = self._first_layout, self.task.max_iteration
+        if was is not None and self.feed.is_sharded and (now := self.feed.layout()) != was:
+            self._first_layout = None
+            plan = f"The schedule and the ETA still count on {planned} iterations."
+            log.warning("Notice: the training data was %s, and is now %s. %s", was, now, plan)
 
     def train_phase_is_over(self) -> bool:
         """Whether it ends here although the pass over the data may not."""

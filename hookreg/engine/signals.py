@@ -1,10 +1,36 @@
-"""Turning SIGTERM and Ctrl-C into a request to save."""
+"""Turning the signals that tell a job to end into a request to save."""
 
 from __future__ import annotations
 
+import ctypes
 import signal
+import sys
 import threading
 from typing import Any, Self
+
+# A closed terminal, a limit on CPU time, and schedulers' warnings.
+_OTHER_ENDINGS = ("SIGHUP", "SIGXCPU", "SIGUSR1", "SIGUSR2")
+
+
+def ending_signals() -> list[signal.Signals]:
+    """Of the other ones, only those that would kill the process: `nohup` still holds."""
+    others = (getattr(signal, name) for name in _OTHER_ENDINGS if hasattr(signal, name))
+    # signal.getsignal does not know of a handler from C, such as faulthandler's.
+    unhandled = [number for number in others if not ctypes.pythonapi.PyOS_getsig(number)]
+    return [signal.SIGINT, signal.SIGTERM, *unhandled]
+
+
+class Interrupted(KeyboardInterrupt, SystemExit):
+    """Ctrl-C, after saving. A script that does not catch it ends quietly, with 130."""
+
+
+def exit_for(number: int) -> BaseException:
+    if number != signal.SIGINT:
+        return SystemExit(128 + number)
+    # At a prompt, any SystemExit would end the interpreter.
+    error = KeyboardInterrupt(130) if hasattr(sys, "ps1") else Interrupted(130)
+    error.code = 130  # type: ignore[attr-defined]
+    return error
 
 
 class SignalWatch:
@@ -16,8 +42,8 @@ class SignalWatch:
 
     def __enter__(self) -> Self:
         if threading.current_thread() is threading.main_thread():
-            self._install(signal.SIGINT, self._note)
-            self._install(signal.SIGTERM, self._note)
+            for number in ending_signals():
+                self._install(number, self._note)
         return self
 
     def __exit__(self, *_: object) -> None:

@@ -27,7 +27,7 @@ from hookreg.core.task import Task
 from hookreg.diagnose.alarms import Alarms
 from hookreg.diagnose.hosted import RecordedTask
 from hookreg.engine.engine import Engine
-from hookreg.engine.run_folder import logging_for
+from hookreg.engine.logs import logging_for
 from hookreg.integrations.calls import CallRecorder
 
 _attached: list[Attachment] = []

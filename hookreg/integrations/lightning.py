@@ -28,7 +28,7 @@ from hookreg.core.hook import Hook
 from hookreg.core.task import Task
 from hookreg.diagnose.hosted import LightningTask
 from hookreg.engine.engine import Engine
-from hookreg.engine.run_folder import logging_for
+from hookreg.engine.logs import logging_for
 
 __all__ = ["Guards"]
 

@@ -437,3 +437,10 @@ def test_a_stop_after_the_update_saves_nothing_more():
     with pytest.raises(hookreg.TrainingAborted):
         train("CHECKPOINT.CHECKPOINT_ITER_FREQUENCY=1", hooks=[reporter("stop", "on_step")])
     assert saved_iterations() == [1, 2]
+
+
+def test_a_plateau_scheduler_that_would_maximise_the_loss_is_refused():
+    optimizer = torch.optim.SGD((model := make_net()).parameters())
+    scheduler = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer, mode="max")
+    with pytest.raises(hookreg.ConfigError, match="Give it mode='min'"):
+        train(model=model, optimizer=optimizer, scheduler=scheduler)

@@ -50,9 +50,9 @@ class ImageFolder(Dataset[tuple[Any, int]]):
         if not self.samples:
             problem = f"{folder} has no images. They go in a folder for each class."
             raise ConfigError(f"{problem}\n{left_out}" if left_out else problem)
-        self.notices = [*filter(None, [left_out]), *self._doubts(has_own_classes=classes is None)]
+        self.notices = [*filter(None, [left_out]), *self._caveats(has_own_classes=classes is None)]
 
-    def _doubts(self, *, has_own_classes: bool) -> Iterator[str]:
+    def _caveats(self, *, has_own_classes: bool) -> Iterator[str]:
         from hookreg.components.data.image_files import peak_of_16_bit
 
         used = {label for _, label in self.samples}

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 from torch import nn
 
 from hookreg.core.protocols import Meter, Services
+from hookreg.core.run_folder import RunFolder
 from hookreg.core.sections import Sections
 from hookreg.core.state.optimization import Optimization
 from hookreg.core.state.phase import Phase
@@ -40,5 +40,5 @@ class RunState:
     save_requested: bool = False
     logged: dict[str, Any] = field(default_factory=dict)  # for the next line in a log
     metrics: dict[str, Any] = field(default_factory=dict)  # of the last phase that ended
-    folder: Path | None = None
+    folder: RunFolder | None = None
     services: Services | None = None

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import uuid
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
 from hookreg.core.errors import ConfigError
-from hookreg.core.files import supersede
+from hookreg.core.files import set_aside
 from hookreg.core.incident import Incident
 from hookreg.core.log import log
 from hookreg.core.sections import CHECKPOINT
@@ -48,6 +49,8 @@ class Checkpointer:
         self._best_iteration: int | None = None
         self._resumed: Checkpoint | None = None
         self._hosts_state: State | None = None
+        self.resumed_config: dict[str, Any] | None = None
+        self.state.run_id = store.run_id = parallelism.broadcast(uuid.uuid4().hex)
         self._settings_before_start: list[dict[str, Any]] = []
         self.mark_saved()
 
@@ -143,19 +146,36 @@ class Checkpointer:
             raise ConfigError("This task has run and left no checkpoint. Build a new one.")
         elif self._config.INIT_FROM is not None:
             content = init_from(task.base_model, self._config.INIT_FROM, need_all=test_only)
+            self._compare_classes_with_source(content)
             if test_only and "ranks" in content:
                 self.state.restore_for_test(content)
         elif test_only:
             log.warning("There is no checkpoint, so the model is tested as it was built.")
         self._resumed, self._settings_before_start = newest, self.state.optimizer.settings()
+        self._adopt(newest.state if newest else None)
+        self.store.check_best(self._best_iteration, task.iteration)
+
+    def _adopt(self, state: State | None) -> None:
+        """The run that `state` is of, if any, is now this one."""
+        if state is not None:
+            self.state.run_id = self.store.run_id = state.get("run_id")
+            self.resumed_config = state.get("config")
         self.mark_saved()
+
+    def _compare_classes_with_source(self, content: State) -> None:
+        try:
+            self.state.compare_classes(content)
+        except ConfigError as error:
+            if self.task.settings.test_only:
+                raise ConfigError(f"Cannot test {self._config.INIT_FROM}: {error}.") from None
+            log.warning("Notice: since %s, %s at first.", self._config.INIT_FROM, error)
 
     def load_from_host(self, state: State | None) -> None:
         """For a host that restores the model and the optimizer itself."""
         if state is not None:
             self.state.restore_from_host(state)
         self._hosts_state = state
-        self.mark_saved()
+        self._adopt(state)
         if not self._parallelism.is_primary:
             return
         # An earlier run in this folder must neither be overwritten nor pass for this one.
@@ -165,13 +185,7 @@ class Checkpointer:
                     f"{self.task.checkpoint_folder} holds a run of hookreg's own loop. Choose "
                     "another CHECKPOINT.DIR."
                 )
-            what = "has checkpoints of an earlier run. They are now *.superseded."
-            log.warning("%s %s", self.store.folder, what)
-        incidents = [
-            self.task.checkpoint_folder / name for name in ("incidents.jsonl", "incidents")
-        ]
-        for path in newer + [x for x in incidents if x.exists() and self.task.iteration == 0]:
-            supersede(path)
+            set_aside(newer)
 
     def _load_newest(self, up_to: int | None = None) -> Checkpoint | None:
         with self.task.sections.inside(CHECKPOINT):
@@ -188,6 +202,7 @@ class Checkpointer:
         task, state = self.task, checkpoint.state
         changes = config_changes(state["config"], task.config, task.settings.defaults)
         try:
+            self.state.compare_classes(state)
             if task.settings.test_only:
                 self.state.restore_model(state)
                 self.state.restore_for_test(state)
@@ -197,7 +212,8 @@ class Checkpointer:
             changes += self.state.restore(state)
         except ConfigError as error:
             advice = "Undo that, or choose a new CHECKPOINT.DIR; INIT_FROM can bring the weights."
-            lines = [f"Cannot resume {checkpoint.path}: {error}.", *changes, advice]
+            verb = "test" if task.settings.test_only else "resume"
+            lines = [f"Cannot {verb} {checkpoint.path}: {error}.", *changes, advice]
             raise ConfigError("\n".join(lines)) from error
         self.state.restore_hooks(state)
         self._best_iteration = state["best_iteration"]
@@ -219,6 +235,7 @@ class Checkpointer:
             with self.state.reopening(hosts_state):
                 yield
             return
+        self.state.warn_of_changed_data(checkpoint.state)
         settings = zip(self._settings_before_start, self.state.optimizer.settings(), strict=False)
         set_in_on_start = [differing(before, after) for before, after in settings]
         with self.state.restoring(checkpoint.state):

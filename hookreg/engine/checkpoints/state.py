@@ -16,6 +16,7 @@ from hookreg.core.log import log
 from hookreg.core.portable import portable
 from hookreg.core.state.progress import COUNTERS
 from hookreg.core.weights import describe, load_weights, misfits, plain_state_dict
+from hookreg.engine.checkpoints import data_identity
 from hookreg.engine.checkpoints.frozen import FrozenLayers
 from hookreg.engine.checkpoints.optimizer import OptimizerState
 from hookreg.engine.checkpoints.parts import Part, describe_resize, part_of, without_repeats
@@ -24,6 +25,7 @@ from hookreg.engine.dispatch import Dispatcher
 from hookreg.engine.parallel.base import Parallelism
 
 State = Mapping[str, Any]
+_NOT_COMPARABLE = "Its metrics, the best so far included, do not compare with earlier ones."
 
 
 class TrainingState:
@@ -41,6 +43,10 @@ class TrainingState:
         self.frozen = FrozenLayers(task)
         self._hooks, self._parallelism, self._feeds = hooks, parallelism, feeds
         self._run = task.run_state
+        self.run_id: str | None = None
+        data = {"train": task.train_data, "test": task.test_data}
+        self._data = {split: data_identity.identify(data[split]) for split in feeds}
+        self._layouts = {split: feed.layout() for split, feed in feeds.items()}
 
     def capture(self, parts: Sequence[Part]) -> dict[str, Any]:
         task, host = self.task, self.task.settings.host
@@ -50,6 +56,8 @@ class TrainingState:
             **self._capture_hookregs_shared(),
             "metrics": portable(task.metrics, "A meter's result"),
             "config": task.config,
+            "data": self._data,
+            "max_iteration": task.max_iteration,
             "flags": self.frozen.capture(),
             "ranks": without_repeats(parts),
             **({} if host.owns_run else {"host": host.name, "hooks": parts[0]["hooks"]}),
@@ -76,8 +84,8 @@ class TrainingState:
         return copy.deepcopy(self._capture_hookregs_shared() | own | ranks)
 
     def _capture_hookregs_shared(self) -> dict[str, Any]:
-        weight = {"expected_weight": self._parallelism.step_weight}
-        return self._run.progress.state_dict() | weight | self._hooks.states(shared=True)
+        ours = {"run_id": self.run_id, "expected_weight": self._parallelism.step_weight}
+        return self._run.progress.state_dict() | ours | self._hooks.states(shared=True)
 
     def _capture_hookregs_own(self) -> Part:
         tally: dict[str, Any] | None = None
@@ -170,6 +178,35 @@ class TrainingState:
         if random is not None:
             rng.set_state(random, self.task.device)
             self._run.phase.held_random = held
+
+    def compare_classes(self, state: State) -> None:
+        saved = state.get("data") if "format_version" in state else None
+        for change in data_identity.compare_classes(saved or {}, self._data):
+            log.warning("Notice: %s", change)
+
+    def warn_of_changed_data(self, state: State) -> None:
+        """Once the run's length is known."""
+        is_resized = len(state["ranks"]) != self.task.world_size  # a loader's length follows that
+        saved_feeds = self._own_part(state)["data"]
+        for split, feed in self._feeds.items():
+            was, now = saved_feeds.get(split, {}).get("layout"), self._layouts[split]
+            digest = state.get("data", {}).get(split, {}).get("digest")
+            if is_resized and not feed.is_sharded:
+                continue
+            if was not in (None, now):
+                effect = self._effect_of_length(state) if split == "train" else _NOT_COMPARABLE
+                log.warning("Notice: the %s was %s, and is now %s. %s", feed.name, was, now, effect)
+            elif digest not in (None, self._data[split]["digest"]) and self.task.rank == 0:
+                log.warning("Notice: the %s has other samples or labels than it had.", feed.name)
+
+    def _effect_of_length(self, state: State) -> str:
+        was, now = state.get("max_iteration"), self.task.max_iteration
+        if now is None or was == now:
+            return "An epoch has another length, and the run ends where it would have."
+        is_stretched = getattr(self._run.optimization.lr_factor, "needs_length", False)
+        schedule = "follows the new length" if is_stretched else "is not adjusted to that"
+        instead = "" if was is None else f" instead of {was}"
+        return f"The run now ends at iteration {now}{instead}, and the schedule {schedule}."
 
     def warn_of_gaps(self, state: State) -> None:
         """Say what the checkpoint could not give back."""

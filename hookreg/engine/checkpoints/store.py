@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 import shutil
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,7 +14,8 @@ import torch
 from pydantic import PositiveInt
 
 from hookreg.core.errors import ConfigError
-from hookreg.core.files import PARTIAL_FILES, replacing, supersede
+from hookreg.core.files import replacing, set_aside, supersede
+from hookreg.core.run_folder import RunFolder
 from hookreg.core.tensor_files import CorruptFile, read_tensors
 
 FORMAT_VERSION = 1
@@ -35,11 +37,41 @@ class Checkpoint:
 
 
 class FileStore:
-    """A file for each checkpoint."""
+    """A file for each checkpoint. It deletes and overwrites only those that carry `run_id`."""
 
-    def __init__(self, run_folder: Path) -> None:
-        self.folder = run_folder / "checkpoints"
-        self._best = run_folder / "best.pt"
+    def __init__(self, run_folder: RunFolder) -> None:
+        self.run_id: str | None = (
+            None  # older files have none, and a run that they began keeps none
+        )
+        self._run_folder = run_folder
+        self._is_own_by_name: dict[str, bool] = {}
+        self._best_is_foreign = False
+
+    @property
+    def folder(self) -> Path:
+        return self._run_folder.path / "checkpoints"
+
+    @property
+    def _best(self) -> Path:
+        return self._run_folder.path / "best.pt"
+
+    def _is_own(self, path: Path) -> bool:
+        if path.name not in self._is_own_by_name:
+            state = _peek(path)
+            self._is_own_by_name[path.name] = bool(state) and state.get("run_id") == self.run_id
+        return self._is_own_by_name[path.name]
+
+    def check_best(self, best_iteration: int | None, iteration: int) -> None:
+        """Note a best.pt that the run, as it is resumed, knows nothing of."""
+        state = _peek(self._best) if best_iteration is not None else {}
+        is_known = state and state.get("run_id") == self.run_id and state["iteration"] <= iteration
+        self._best_is_foreign = not is_known
+
+    def _set_aside_foreign_best(self) -> None:
+        """Not before the first save, because a new run may have it as its INIT_FROM."""
+        if self._best_is_foreign and self._best.exists():
+            set_aside([self._best])
+        self._best_is_foreign = False
 
     def path(self, iteration: int) -> Path:
         return self.folder / f"step_{iteration:09d}.pt"
@@ -52,11 +84,17 @@ class FileStore:
         path = self.path(iteration)
         try:
             self.folder.mkdir(exist_ok=True)
-            for leftover in self.folder.glob(PARTIAL_FILES):
+            for leftover in self.folder.glob(".step_*.pt.partial"):
                 leftover.unlink()
+            if path.exists() and not self._is_own(path):
+                set_aside([path])
             with replacing(path) as file:
                 torch.save({"format_version": FORMAT_VERSION, **state}, file)
+            self._is_own_by_name[path.name] = True
+            self._set_aside_foreign_best()
         except (OSError, RuntimeError) as error:
+            if path != self.path(iteration):  # the folder has been moved meanwhile
+                return self.write(state, iteration)
             # torch's writer buries the system's error under one of its own.
             cause = error if isinstance(error, OSError) else error.__context__
             if not isinstance(cause, OSError):
@@ -69,7 +107,7 @@ class FileStore:
 
     def prune(self, keep_last: int | None, best_iteration: int | None) -> None:
         """Delete all but the best and the newest few."""
-        for path in self.paths()[:-keep_last] if keep_last else ():
+        for path in list(filter(self._is_own, self.paths()))[:-keep_last] if keep_last else ():
             if best_iteration is None or path != self.path(best_iteration):
                 path.unlink()
 
@@ -77,6 +115,7 @@ class FileStore:
         """A hard link, which keeps these weights if that step's file is written again."""
         if iteration is None or not (source := self.path(iteration)).exists():
             return
+        self._set_aside_foreign_best()
         partial = self._best.with_name(".best.pt.link")
         partial.unlink(missing_ok=True)
         try:
@@ -112,6 +151,15 @@ class FileStore:
                 f"CHECKPOINT.DIR.{reasons}"
             )
         return None
+
+
+def _peek(path: Path) -> dict[str, Any]:
+    """A checkpoint with its tensors left on disk. Empty if it is none."""
+    with suppress(Exception):
+        state = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
+        if isinstance(state, dict) and {"format_version", "iteration"} <= state.keys():
+            return state
+    return {}
 
 
 def _read_checkpoint(path: Path) -> dict[str, Any]:

@@ -49,6 +49,11 @@ class Loading:
             world_size=task.world_size,
         )
 
+    def takers(self, samples: int) -> int:
+        """How many ranks share a global batch. BatchNorm could not train on a lone sample."""
+        least = min(self.batch_size, 2)
+        return min(self.world_size, max(samples // least, 1)) if samples else 0
+
     def epoch_seed(self, epoch: int) -> int:
         """Test data is the same in every pass."""
         return rng.derive_seed(self.seed, epoch if self.train else "test")
@@ -72,14 +77,16 @@ class SampledFeed(Feed):
     def _rest_of_epoch(self) -> Generator[LastBatch]:
         set_epoch(self.epoch, self.dataset)
         seed = self.loading.epoch_seed(self.epoch)
+        order: Tensor | range = range(size := len(self.dataset))
         if self.loading.train:
-            order = torch.randperm(len(self.dataset), generator=torch.Generator().manual_seed(seed))
-        else:
-            order = torch.arange(len(self.dataset))
-        batches = order[self.position :].split(self._stride)[: self.count_batches(self.position)]
-        batches = tuple(x.tensor_split(self._takers(len(x)))[self.loading.rank] for x in batches)
-        samples = fetch(self.dataset, batches, seed, self.loading)
-        for indices, sample in zip(batches, samples, strict=True):
+            # Half the memory of int64, and the same permutation.
+            dtype = torch.int32 if size < 2**31 else torch.int64
+            order = torch.randperm(size, generator=torch.Generator().manual_seed(seed), dtype=dtype)
+        starts = range(self.position, size, self._stride)[: self.count_batches(self.position)]
+        batches = _Shares(order, starts, self.loading)
+        for indices, sample in zip(
+            batches, fetch(self.dataset, batches, seed, self.loading), strict=True
+        ):
             yield LastBatch(sample, indices=indices.tolist())
 
     def advance(self, batches: Sequence[LastBatch]) -> None:
@@ -87,12 +94,9 @@ class SampledFeed(Feed):
 
     def count_batches(self, position: int = 0) -> int:
         whole, rest = divmod(len(self.dataset) - position, self._stride)
-        return whole + (self.loading.rank < self._takers(rest) and not self.loading.drop_last)
-
-    def _takers(self, samples: int) -> int:
-        """How many ranks share a global batch. BatchNorm could not train on a lone sample."""
-        least = min(self.loading.batch_size, 2)
-        return min(self.loading.world_size, max(samples // least, 1)) if samples else 0
+        return whole + (
+            self.loading.rank < self.loading.takers(rest) and not self.loading.drop_last
+        )
 
     def certain_batches(self) -> int:
         return self.count_batches(self.position)
@@ -106,6 +110,24 @@ class SampledFeed(Feed):
 
     def caveats(self) -> list[str]:
         return generator_caveats(self.dataset)
+
+
+@dataclass
+class _Shares(Sequence[Tensor]):
+    """This rank's indices in each global batch, cut out when they are asked for."""
+
+    order: Tensor | range
+    starts: range
+    loading: Loading
+
+    def __len__(self) -> int:
+        return len(self.starts)
+
+    def __getitem__(self, number: Any) -> Any:
+        start, loading = self.starts[number], self.loading
+        indices = torch.as_tensor(self.order[start : start + self.starts.step], dtype=torch.int64)
+        takers = loading.takers(len(indices))
+        return indices if takers == 1 else indices.tensor_split(takers)[loading.rank]
 
 
 def fetch(

@@ -26,8 +26,9 @@ from hookreg.core.errors import ConfigError, TrainingAborted, exit_status
 from hookreg.core.incident import Incident
 from hookreg.core.log import as_plain_text, log
 from hookreg.core.task import Task
-from hookreg.engine.outcome import write_incident
+from hookreg.engine.outcome import IncidentLog
 from hookreg.engine.parallel.ddp import DdpConfig
+from hookreg.engine.signals import exit_for
 from hookreg.engine.watchdog.stalls import RankStatus, StallDetector, status_of
 
 # How long a rank may take to notice by itself that another has failed.
@@ -52,7 +53,7 @@ class Failure:
         if self.incident is not None:
             return TrainingAborted(Incident(**self.incident))
         if self.status > 128:
-            return SystemExit(self.status)
+            return exit_for(self.status - 128)
         return (ConfigError if self.status == 2 else RankFailed)(
             f"On rank {self.rank}: {self.summary}"
         )
@@ -161,7 +162,7 @@ class Watchdog:
         ):
             with contextlib.suppress(OSError):
                 if task.run_state.folder is not None:
-                    write_incident(task, incident)
+                    IncidentLog(task).write(incident)
             with contextlib.suppress(OSError):
                 print(as_plain_text(str(incident)), file=sys.stderr, flush=True)
         self._read_failure()

@@ -20,6 +20,7 @@ from hookreg.diagnose.rerun import fresh_sample, run_forward
 
 @register_hook("layer_memory")
 class LayerMemory(WindowHook):
+    writes = ("memory_rank_*_iteration_*.json",)
     config_switch = Switch("PROFILING.MEMORY_PROFILING.TRACK_BY_LAYER_MEMORY", default=False)
     config_keys: ClassVar[Mapping[str, str]] = WINDOW_KEYS
 
@@ -33,7 +34,7 @@ class LayerMemory(WindowHook):
             torch.autograd.graph.saved_tensors_hooks(ledger.keep, lambda tensor: tensor),
         ):
             run_forward(task, fresh_sample(task, task.last_batch))
-            path = self.folder / f"memory_rank_{task.rank}_iteration_{task.iteration}.json"
+            path = self.folder(task) / f"memory_rank_{task.rank}_iteration_{task.iteration}.json"
             path.write_text(json.dumps(ledger.layers, indent=1), encoding="utf-8")
 
 

@@ -20,6 +20,7 @@ from hookreg.core.task import Task
 @register_hook("memory_dump")
 class MemoryDump(Hook):
     stage = Stage.PREPARE  # before another hook's answer to the exception allocates or frees any
+    output_files = ("memory_rank_*_dump_*.txt",)
     config_switch = Switch("HOOKS.MEMORY_SUMMARY.DUMP_MEMORY_ON_EXCEPTION", default=False)
 
     def on_exception(self, task: Task, error: BaseException) -> None:

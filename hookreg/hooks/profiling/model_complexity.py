@@ -26,6 +26,7 @@ from hookreg.diagnose.rerun import fresh_sample, run_forward
 class ModelComplexity(Hook):
     stage = Stage.REPORT
     primary_only = True
+    output_files = ("complexity.json",)
     config_switch = Switch("HOOKS.MODEL_COMPLEXITY.COMPUTE_COMPLEXITY", default=False)
     config_keys: ClassVar[Mapping[str, str]] = {"input_shape": "HOOKS.MODEL_COMPLEXITY.INPUT_SHAPE"}
 

@@ -22,6 +22,7 @@ class PerfStats(Hook):
     stage = Stage.PREPARE  # so that a phase's end, with its checkpoint, is no part of its steps
     reads_checkpoints = False
     optional_events = ("on_phase_start", "on_phase_end")
+    output_files = ("perf_stats.jsonl",)
     config_switch = Switch("HOOKS.PERF_STATS.MONITOR_PERF_STATS", default=False)
     config_keys: ClassVar[Mapping[str, str]] = {"every": "HOOKS.PERF_STATS.PERF_STAT_FREQUENCY"}
 

@@ -22,6 +22,7 @@ _SECTION = "PROFILING.RUNTIME_PROFILING"
 class Profiler(WindowHook):
     reads_checkpoints = False
     optional_events = ("on_phase_start",)
+    writes = ("profiler_chrome_trace_rank*.json", "cpu_*_rank*.txt", "cuda_*_rank*.txt")
     config_switch = Switch(f"{_SECTION}.USE_PROFILER", default=False)
     config_keys: ClassVar[Mapping[str, str]] = {
         **WINDOW_KEYS,
@@ -88,7 +89,7 @@ class Profiler(WindowHook):
         task.sections.listeners.remove(self._relabel)
         self._label.close()
         recorded.stop_trace()
-        trace = self.folder / f"profiler_chrome_trace_rank{task.rank}.json"
+        trace = self.folder(task) / f"profiler_chrome_trace_rank{task.rank}.json"
         recorded.export_chrome_trace(str(trace))
         orders = {"cpu_time": "cpu_time_total", "cpu_memory_usage": "self_cpu_memory_usage"}
         if self._on_gpu:
@@ -97,5 +98,5 @@ class Profiler(WindowHook):
         averages = recorded.key_averages()
         for name, order in orders.items():
             table = averages.table(sort_by=order, row_limit=100)
-            (self.folder / f"{name}_rank{task.rank}.txt").write_text(table, encoding="utf-8")
-        log.info("The profile is in %s.", self.folder)
+            (self.folder(task) / f"{name}_rank{task.rank}.txt").write_text(table, encoding="utf-8")
+        log.info("The profile is in %s.", self.folder(task))

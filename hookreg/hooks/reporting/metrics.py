@@ -40,10 +40,12 @@ class Metrics(Hook):
         _keep_lines(
             task.checkpoint_folder / "metrics.jsonl",
             lambda line: line["phase_idx"] < phases_done or "test_only" in line,
+            is_new_run=task.phase_idx < 0,
         )
         _keep_lines(
             task.checkpoint_folder / "steps.jsonl",
             lambda line: (line["phase_idx"], line["batches"]) <= (task.phase_idx, task.batches),
+            is_new_run=task.phase_idx < 0,
         )
 
     def on_step(self, task: Task) -> None:
@@ -69,7 +71,7 @@ class Metrics(Hook):
         log.info("%-5s epoch %d, iteration %d: %s", task.phase, task.epoch, task.iteration, results)
 
 
-def _keep_lines(path: Path, is_past: Callable[[Any], bool]) -> None:
+def _keep_lines(path: Path, is_past: Callable[[Any], bool], *, is_new_run: bool) -> None:
     """Move aside the lines written after the checkpoint, which the run will write anew."""
     if not path.exists():
         return
@@ -84,5 +86,9 @@ def _keep_lines(path: Path, is_past: Callable[[Any], bool]) -> None:
     if superseded:
         with path.with_name(f"{path.name}.superseded").open("ab") as aside:
             aside.writelines(superseded)
+        if is_new_run:
+            log.warning(
+                "Notice: the earlier lines of %s are kept in %s.superseded.", path, path.name
+            )
         with replacing(path) as file:
             file.writelines(kept)

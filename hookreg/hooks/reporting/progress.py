@@ -7,13 +7,13 @@ import sys
 from collections import deque
 from collections.abc import Mapping
 from datetime import timedelta
-from typing import TYPE_CHECKING, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from pydantic import PositiveInt
 
 from hookreg.core.batch import count_samples
 from hookreg.core.hook import Hook, Stage
-from hookreg.core.log import log
+from hookreg.core.log import Terminal, log
 from hookreg.core.registry import register_hook
 from hookreg.core.task import Task
 
@@ -109,10 +109,11 @@ def _start_bar(task: Task) -> rich.progress.Progress:
     from rich.console import Console
     from rich.progress import BarColumn, Progress, TextColumn
 
+    terminal: Any = Terminal(sys.stdout)
     bar = Progress(
         BarColumn(bar_width=None),
         TextColumn("{task.description}", markup=False),
-        console=Console(markup=False, highlight=False, emoji=False, soft_wrap=True),
+        console=Console(file=terminal, markup=False, highlight=False, emoji=False, soft_wrap=True),
         transient=True,
         expand=True,
         refresh_per_second=4,

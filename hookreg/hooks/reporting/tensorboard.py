@@ -5,6 +5,7 @@ from __future__ import annotations
 import importlib.util
 import textwrap
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import torch
@@ -45,6 +46,7 @@ class TensorBoard(Hook):
     before = ("checkpoint",)
     primary_only = True
     optional_events = ("on_phase_start", "on_phase_end")
+    output_files = ("tb_logs",)
     config_switch = Switch(f"{_SECTION}.USE_TENSORBOARD", default=False)
     config_keys: ClassVar[Mapping[str, str]] = {
         "flush_minutes": f"{_SECTION}.FLUSH_EVERY_N_MIN",
@@ -74,13 +76,18 @@ class TensorBoard(Hook):
 
     def _open(self, task: Task) -> SummaryWriter:
         """TensorBoard hides what an earlier launch, or the run before a rollback, wrote ahead."""
+        folder = str(task.checkpoint_folder / "tb_logs")
+        if self._writer is not None and self._writer.log_dir != folder:  # it has been moved
+            with suppress(OSError):
+                self._close()
+            self._writer = None
         if self._writer is None or task.rollbacks != self._rollbacks:
             from torch.utils.tensorboard import SummaryWriter
 
             self._close()
             self._rollbacks = task.rollbacks
             self._writer = SummaryWriter(
-                str(task.checkpoint_folder / "tb_logs"),
+                folder,
                 purge_step=None if task.settings.test_only else task.iteration + 1,
                 flush_secs=60 * self.flush_minutes,
             )

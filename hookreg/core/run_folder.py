@@ -1,0 +1,105 @@
+"""The run folder: keeping other processes out, and finding it again if it is moved."""
+
+from __future__ import annotations
+
+import os
+import threading
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from datetime import datetime
+from itertools import count
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from hookreg.core.errors import ConfigError
+from hookreg.core.log import log
+
+
+class RunFolder:
+    """It is known by its identity and not by its name, which another run may come to have."""
+
+    def __init__(self, path: Path | None, *, claim: bool, on_loss: Callable[[str], None]) -> None:
+        """One rank claims it. The system frees that lock even after a kill."""
+        self.lost: str | None = None  # what has happened, if the run had to leave its folder
+        self._claims, self._on_loss = claim, on_loss
+        self._held, self._moving = ExitStack(), threading.Lock()
+        self._identity: dict[str, int] = {}  # descriptors of the folder and of its lock
+        try:
+            self._take((path or _new_folder(Path("outputs", _timestamp()))).absolute())
+        except Timeout:
+            raise ConfigError(
+                f"Another process is using the run folder {path}. Wait for it to end, or choose "
+                "another CHECKPOINT.DIR."
+            ) from None
+        except OSError as error:
+            raise ConfigError(f"CHECKPOINT.DIR: the run folder cannot be made: {error}") from error
+
+    def _take(self, path: Path) -> None:
+        path.mkdir(parents=True, exist_ok=True)
+        if self._claims:
+            lock = FileLock(path / ".lock", thread_local=False)
+            lock.acquire(blocking=False)
+            self._held.callback(lock.release)
+        self._path, self._identity = path, {}
+        # Windows opens no folder, and moves none that has an open file.
+        for name in ("", ".lock")[: 1 + self._claims] if os.name == "posix" else ():
+            self._identity[name] = descriptor = os.open(path / name, os.O_RDONLY)
+            self._held.callback(os.close, descriptor)
+
+    def close(self) -> None:
+        if not self._is_at(self._path, *self._identity):
+            self._follow_move()
+        self._identity = {}
+        self._held.close()
+
+    @property
+    def path(self) -> Path:
+        with self._moving:
+            if not self._is_at(self._path, *self._identity):
+                self._relocate()
+            return self._path
+
+    def _is_at(self, path: Path, *names: str) -> bool:
+        try:
+            same = (os.path.samestat(os.fstat(self._identity[x]), (path / x).stat()) for x in names)
+            return all(same)
+        except (FileNotFoundError, NotADirectoryError):
+            return False
+
+    def _follow_move(self) -> bool:
+        now = Path(f"/proc/self/fd/{self._identity['']}").resolve()  # only Linux can tell
+        if has_moved := self._is_at(now, *self._identity):
+            self._path = now
+        return has_moved
+
+    def _relocate(self) -> None:
+        was = self._path
+        if self._follow_move():
+            log.warning("The run folder %s has been moved. The run goes on in %s.", was, self._path)
+            return
+        if self._is_at(was, "") and not (was / ".lock").exists():  # only the lock is gone
+            with suppress(Timeout):
+                self._take(was)
+                return
+        rescue = was.with_name(f"{was.name}.rescued")
+        self._take(_new_folder(rescue) if self._claims else rescue)
+        self.lost = (
+            f"The run folder {was} was deleted, or taken by another run. This run has stopped, and "
+            f"what it still had is in {self._path}. To go on, give that as CHECKPOINT.DIR."
+        )
+        self._on_loss("its folder is gone")
+
+
+def _timestamp() -> str:
+    return f"{datetime.now():%Y-%m-%d_%H-%M-%S}"
+
+
+def _new_folder(wanted: Path) -> Path:
+    wanted.parent.mkdir(parents=True, exist_ok=True)
+    folder, attempts = wanted, count(2)
+    while True:
+        with suppress(FileExistsError):
+            folder.mkdir()
+            return folder
+        folder = wanted.with_name(f"{wanted.name}_{next(attempts)}")

@@ -1,0 +1,101 @@
+"""What a run's data was, so that a resume or a test can tell that it has changed."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import PurePath
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+from torch.utils.data import ConcatDataset, DataLoader, Subset
+
+from hookreg.core.errors import ConfigError, some
+
+Identity = dict[str, Any]
+_NAMES = {"train": "training data", "test": "test data"}
+# What torchvision's datasets, TensorDataset and Subset keep their index in. No sample is read.
+_INDEX = ("samples", "targets", "labels", "indices", "tensors")
+_ENTRIES = 1024  # of each, evenly spaced
+
+
+def identify(data: Any) -> Identity:
+    layers = list(_layers(data))
+    digest = hashlib.blake2b(digest_size=8)
+    for layer in layers:
+        for name in _INDEX:
+            digest.update(repr(_sample_of(getattr(layer, "__dict__", {}).get(name))).encode())
+    classes = next(filter(None, map(_classes, layers)), None)
+    return {"classes": classes, "digest": digest.hexdigest()}
+
+
+def _layers(data: Any) -> Iterator[Any]:
+    yield data
+    if isinstance(data, DataLoader | Subset):
+        yield from _layers(data.dataset)
+    for part in data.datasets if isinstance(data, ConcatDataset) else ():
+        yield from _layers(part)
+
+
+def _classes(dataset: Any) -> list[str] | None:
+    classes = getattr(dataset, "classes", None)
+    is_listed = isinstance(classes, list | tuple | np.ndarray)
+    return [str(name) for name in classes] if is_listed else None  # type: ignore[union-attr]
+
+
+def _sample_of(value: Any, entries: int = _ENTRIES) -> Any:
+    """In plain values, and the same wherever the files lie."""
+    if isinstance(value, Tensor | np.ndarray):
+        is_dense = isinstance(value, np.ndarray) or not (value.is_sparse or value.is_nested)
+        if not is_dense or not value.ndim or isinstance(value, np.memmap):
+            return None
+        rows = value[:: max(len(value) // entries, 1)]
+        # The middle of each row, since an image's corner is often blank.
+        middle = (
+            rows[(slice(None), *(size // 2 for size in rows.shape[1:]))]
+            if all(rows.shape)
+            else rows
+        )
+        return _sample_of(middle.tolist(), entries)
+    if isinstance(value, list | tuple | range):
+        chosen = value[:: max(len(value) // entries, 1)]
+        return [_sample_of(item, max(entries // len(chosen), 4)) for item in chosen]
+    if isinstance(value, str | PurePath):
+        return PurePath(value).name
+    return value if isinstance(value, int | float) else None
+
+
+def compare_classes(saved: Mapping[str, Identity], now: Mapping[str, Identity]) -> list[str]:
+    """Refuse a class whose number has changed. Returns the lesser changes."""
+    changes = []
+    for split, identity in now.items():
+        known = (saved.get(split) or saved.get("train") or {}).get("classes")
+        if not (known and (classes := identity["classes"])) or known == classes:
+            continue
+        before, after = _missing(known, classes), _missing(classes, known)
+        what = "".join(
+            [f" Gone: {some(before)}." * bool(before), f" New: {some(after)}." * bool(after)]
+        )
+        whose = f"classes of the {_NAMES[split]}"
+        if moved := _renumbered(known, classes):
+            raise ConfigError(
+                f"the {whose} have other numbers: {some(moved)}.{what} Labels would be swapped"
+            )
+        changes.append(f"the {whose} have changed.{what} The rest keep their numbers.")
+    return changes
+
+
+def _renumbered(old: Sequence[str], new: Sequence[str]) -> list[str]:
+    """Two classes may share a name, as ImageNet's cranes do."""
+    was = {name: number for number, name in enumerate(old)}
+    return [
+        f"{name} was {was[name]} and is now {number}"
+        for number, name in enumerate(new)
+        if name in was and old[number : number + 1] != [name]
+    ]
+
+
+def _missing(names: Sequence[str], among: Sequence[str]) -> list[str]:
+    present = set(among)
+    return [name for name in names if name not in present]

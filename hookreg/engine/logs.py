@@ -1,0 +1,104 @@
+"""Opening a run's folder on all ranks, and logging to it and to the terminal."""
+
+from __future__ import annotations
+
+import logging
+import sys
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager, suppress
+from contextvars import ContextVar
+from itertools import count
+from pathlib import Path
+
+from hookreg.core.errors import ConfigError
+from hookreg.core.log import Terminal, as_plain_text, log
+from hookreg.core.run_folder import RunFolder
+from hookreg.core.task import Task
+from hookreg.engine.parallel.base import Parallelism
+
+# Several runs may be open in one process. A log takes what is said while its run is this one.
+speaker: ContextVar[Task | None] = ContextVar("speaker", default=None)
+_in_use: list[RunFolder] = []
+
+
+@contextmanager
+def opened(requested: Path | None, task: Task, parallelism: Parallelism) -> Iterator[RunFolder]:
+    """Rank 0 claims the folder, and tells the others."""
+    owns_run, chosen = task.settings.host.owns_run, requested
+    taken = {folder.path.resolve() for folder in _in_use}
+    if not owns_run and requested is not None and requested.resolve() in taken:
+        subfolders = (requested / str(number) for number in count(2))
+        chosen = next(folder for folder in subfolders if folder.resolve() not in taken)
+    folder = RunFolder(chosen, claim=True, on_loss=task.stop) if parallelism.is_primary else None
+    path = parallelism.broadcast(folder.path if folder else None)
+    if path is None or not path.is_dir():
+        raise ConfigError(f"Rank {task.rank} cannot see {path}. All nodes must share it.")
+    folder = folder or RunFolder(path, claim=False, on_loss=task.stop)
+    with closing(folder), _logging_to(path, task), ExitStack() as stack:
+        _in_use.append(folder)
+        stack.callback(_in_use.remove, folder)
+        with logging_for(None if owns_run else task):
+            log.info("Run folder: %s", path)
+            if chosen != requested:
+                log.warning(
+                    "Another attached model has %s, so this one uses %s.", requested, chosen
+                )
+            if parallelism.is_distributed:
+                log.info("This is rank %d of %d, on %s.", task.rank, task.world_size, task.device)
+            for notice in task.notices:
+                log.warning("Notice: %s", notice)
+        yield folder
+
+
+@contextmanager
+def logging_for(task: Task | None) -> Iterator[None]:
+    token = speaker.set(task)
+    try:
+        yield
+    finally:
+        speaker.reset(token)
+
+
+class _PlainText(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        return as_plain_text(super().format(record))
+
+
+class _TerminalHandler(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        # Looked up each time, because a progress bar replaces the streams while it is drawn.
+        stream = sys.stderr if record.levelno >= logging.WARNING else sys.stdout
+        encoding = getattr(stream, "encoding", None) or "utf-8"
+        line = self.format(record).encode(encoding, "backslashreplace").decode(encoding)
+        print(line, file=Terminal(stream), flush=True)
+
+
+_settings_before: list[tuple[int, bool, bool]] = []
+
+
+@contextmanager
+def _logging_to(folder: Path, task: Task) -> Iterator[None]:
+    """Only rank 0 speaks on the terminal, and under another's loop only to warn."""
+    rank, owns_run = task.rank, task.settings.host.owns_run
+    path = folder / (f"log.rank{rank}.txt" if rank else "log.txt")
+    file = logging.FileHandler(path, encoding="utf-8", errors="backslashreplace")
+    file.setFormatter(_PlainText("%(asctime)s %(levelname)s %(message)s"))
+    terminal = _TerminalHandler(logging.INFO if owns_run else logging.WARNING)
+    terminal.setFormatter(_PlainText())
+    # A user's logging config may have switched off the loggers that existed before it. A stack,
+    # so that of several runs, whichever ends last puts back what the first has found.
+    _settings_before.append((log.level, log.propagate, log.disabled))
+    log.setLevel(logging.DEBUG)
+    log.propagate = log.disabled = False
+    for handler in (file, terminal) if rank == 0 else (file,):
+        handler.addFilter(lambda _: speaker.get() is (None if owns_run else task))
+        log.addHandler(handler)
+    try:
+        yield
+    finally:
+        log.removeHandler(terminal)
+        log.removeHandler(file)
+        level, log.propagate, log.disabled = _settings_before.pop()
+        log.setLevel(level)
+        with suppress(OSError):
+            file.close()
