@@ -104,7 +104,7 @@ def _inactive(
         "train_data": ["DATA.TRAIN.DATASET", "DATA.TEST.DATASET", "DATA.ROOT"],
         "test_data": ["DATA.TEST.DATASET"],
         "task_class": ["TASK"],
-        "a training loader": ["DATA.TRAIN", "DATA.NUM_DATALOADER_WORKERS"],
+        "a training loader": ["DATA.TRAIN", "DATA.NUM_DATALOADER_WORKERS", "DATA.MAX_BAD_SAMPLES"],
         "a test loader": ["DATA.TEST"],
     }
     for argument, prefixes in replaced_by_argument.items():
@@ -115,7 +115,8 @@ def _inactive(
     else:
         yield ["MODEL.HEAD", "DATA.TRAIN.VIEWS"], "the loss is not one of the self-supervised ones"
     if world_size() == 1:
-        yield ["DDP", "MODEL.SYNC_BN_CONFIG"], "there is one rank"
+        ddp = [f"DDP.{key}" for key in config.tree["DDP"] if key != "stall_timeout"]
+        yield [*ddp, "MODEL.SYNC_BN_CONFIG"], "there is one rank"
     if not can_sync_bn(device):
         yield ["MODEL.SYNC_BN_CONFIG"], "torch's SyncBatchNorm does not run on the CPU"
     if config[DistributedConfig].NUM_NODES == 1:

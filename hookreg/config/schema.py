@@ -14,7 +14,7 @@ from hookreg.core.errors import ConfigError
 from hookreg.core.hook import switches_of
 from hookreg.core.keys import nest
 from hookreg.core.registry import REGISTERED
-from hookreg.core.settings import RunConfig
+from hookreg.core.settings import HooksConfig, RunConfig
 from hookreg.core.state.optimization import AmpConfig, OptimizerConfig
 from hookreg.engine.checkpoints.store import CheckpointConfig
 from hookreg.engine.data.config import DataConfig, TestDataConfig, TrainDataConfig
@@ -58,6 +58,7 @@ SECTIONS: dict[type, str] = {
     TestDataConfig: "DATA.TEST.",
     OptimizerConfig: "OPTIMIZER.",
     AmpConfig: "AMP.",
+    HooksConfig: "HOOKS.",
     DdpConfig: "DDP.",
     DistributedConfig: "DISTRIBUTED.",
     SweepConfig: "SWEEP.",

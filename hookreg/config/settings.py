@@ -14,7 +14,7 @@ from torch import nn
 from hookreg.config.schema import default_tree
 from hookreg.config.validation import Config
 from hookreg.core.errors import ConfigError
-from hookreg.core.settings import RUNNER, Host, RunConfig, Settings
+from hookreg.core.settings import RUNNER, HooksConfig, Host, RunConfig, Settings
 from hookreg.core.state.optimization import AmpConfig, OptimizerConfig
 from hookreg.engine.checkpoints.store import CheckpointConfig
 from hookreg.engine.data.config import DataConfig, TestDataConfig, TrainDataConfig
@@ -23,7 +23,7 @@ from hookreg.engine.parallel.group import DistributedConfig, world_size
 
 _FOR_THE_RUN = (
     *(RunConfig, DataConfig, TrainDataConfig, TestDataConfig),
-    *(OptimizerConfig, AmpConfig, DdpConfig),
+    *(OptimizerConfig, AmpConfig, HooksConfig, DdpConfig),
 )
 
 

@@ -28,6 +28,9 @@ class LastBatch:
     model_output: Any = None
     loss: Tensor | None = None
     loss_parts: dict[str, Tensor] = field(default_factory=dict)
+    unreadable: Mapping[int, str] = field(
+        default_factory=dict
+    )  # samples left out, with their errors
     numbers: list[float] | None = None  # the loss and its parts, from `Task.readings`
 
 

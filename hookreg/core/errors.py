@@ -86,3 +86,13 @@ def some(items: Iterable[str], limit: int = 6) -> str:
     listed = list(items)
     more = f" and {len(listed) - limit} more" if len(listed) > limit else ""
     return ", ".join(listed[:limit]) + more
+
+
+def first_line(error: BaseException) -> str:
+    """Its type and message. From a loader's worker, those of the original."""
+    text = str(error).strip()
+    if (wrapped := text.partition("\nOriginal Traceback"))[1]:
+        original = (x for x in wrapped[2].splitlines()[1:] if re.match(r"[\w.]+(: |$)", x))
+        return f"{[text, *original][-1]:.500}"
+    line = text.partition("\n")[0]
+    return f"{type(error).__name__}: {line:.500}" if line else type(error).__name__

@@ -31,6 +31,9 @@ class Samples(Protocol):
 class Services(Protocol):
     """Provisional: what the engine does for hooks, beyond the methods of `Task`."""
 
+    def hooks(self) -> Sequence[Any]:
+        """Those that run on this rank."""
+
     def report(self, incident: Incident) -> None: ...
 
     def write_checkpoint(self, *, best: bool = False) -> None:

@@ -27,6 +27,11 @@ class RunConfig:
 
 
 @dataclass(frozen=True)
+class HooksConfig:
+    IGNORE_INCIDENTS: list[str] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
 class Host:
     """What a loop that drives the engine can supply."""
 

@@ -6,6 +6,7 @@ A lint rule keeps them here, and tests/core/test_torch_internals.py says which a
 from __future__ import annotations
 
 import signal
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -102,6 +103,11 @@ def newest_node_number() -> int:
 def call_after_backward(callback: Callable[[], None]) -> None:
     """For use inside a backward pass. Callbacks run at its end, in the order of these calls."""
     torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def recompile_reasons() -> Mapping[Any, Sequence[Any]]:
+    """The guard that failed at each of torch.compile's recompilations, by the function's code."""
+    return getattr(sys.modules.get("torch._dynamo.utils"), "guard_failures", {})
 
 
 # torch.distributed.

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from signal import Signals
@@ -10,7 +9,6 @@ from signal import Signals
 from hookreg.core.errors import TrainingAborted
 from hookreg.core.hook import Hook
 from hookreg.core.incident import Incident
-from hookreg.core.log import log
 from hookreg.engine.dispatch import Dispatcher
 from hookreg.engine.outcome import IncidentLog
 from hookreg.engine.parallel.base import Parallelism
@@ -35,6 +33,7 @@ class Control:
         self.state_is_suspect = False
         self._hooks, self._parallelism, self._signals = hooks, parallelism, signals
         self._task, self._state = hooks.task, hooks.task.run_state
+        self.listeners: list[Callable[[Incident], None]] = []
         self.incident_log = IncidentLog(hooks.task)
         self._has_checkpoint = has_checkpoint
         self._unsent = Flags()
@@ -97,7 +96,7 @@ class Control:
         """After a failure, when there will be no next sync."""
         for incident in self.take_flags().incidents:
             with suppress(OSError):
-                self._record(incident, write=True)
+                self.incident_log.record(incident, write=True)
 
     # On all ranks together.
 
@@ -109,7 +108,7 @@ class Control:
             if point is not SyncPoint.AFTER_BACKWARD:
                 raise
             incident = _vetoed_alone(own.incidents).placed(self._task)
-            self._record(incident, write=True)
+            self.incident_log.record(incident, write=True)
             raise TrainingAborted(incident) from None
         self.apply_flags(ranks.flags)
 
@@ -138,8 +137,11 @@ class Control:
                 step.rollback = step.rollback or incident
             # If it is not open, a skip was for one rank's test batch, which is past.
             step.vetoes += incident.action != "warn" and step.is_open
-            self._record(incident, write=self._parallelism.is_primary)
-            self._hooks.fire("on_incident", incident)
+            self.incident_log.record(incident, write=self._parallelism.is_primary)
+            for listener in self.listeners:
+                listener(incident)
+            if not self.incident_log.is_ignored(incident):
+                self._hooks.fire("on_incident", incident)
 
     def is_vetoed_after(self, hook: Hook) -> bool:
         """In `on_backward`. Most hooks decide alike on all ranks, and only the rest cost a wait."""
@@ -164,11 +166,6 @@ class Control:
             return error.incident is self.abort
         is_exit = isinstance(error, SystemExit | KeyboardInterrupt)
         return is_exit and self.signal is not None and error.args == (128 + self.signal,)
-
-    def _record(self, incident: Incident, *, write: bool) -> None:
-        log.log(logging.ERROR if incident.action == "stop" else logging.WARNING, "%s", incident)
-        if write:
-            self.incident_log.write(incident)
 
 
 def _distinct(by_rank: Sequence[Sequence[Incident]]) -> list[Incident]:

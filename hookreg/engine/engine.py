@@ -78,7 +78,7 @@ class Engine:
         self._survey_model()
         self._save_config: SaveConfig | None = save_config
         self._has_started = False
-        self._step_began = 0.0
+        self._step_began = self._batch_came = 0.0
         with ExitStack() as resources:
             requested = state.folder.path if state.folder else task.settings[CheckpointConfig].DIR
             self._folder = resources.enter_context(logs.opened(requested, task, parallelism))
@@ -87,7 +87,7 @@ class Engine:
             self.checkpointer = Checkpointer(
                 self.hooks, parallelism, self.control, store, feeds or {}
             )
-            state.services = HookServices(task, self.control, self.checkpointer, self.buffers)
+            state.services = HookServices(self.hooks, self.control, self.checkpointer, self.buffers)
             self._resources: ExitStack | None = resources.pop_all()
 
     # The run.
@@ -280,6 +280,7 @@ class Engine:
 
     def take_snapshot(self) -> None:
         """Before the model sees a train step's first batch."""
+        self._batch_came = time.perf_counter()
         if self.progress.train:
             self.parallelism.wrap_model()
             self.buffers.take()
@@ -380,6 +381,7 @@ class Engine:
         state.sections.enter(OTHER)
         self.progress.end_step(updated=commits and train)
         step.seconds = time.perf_counter() - self._step_began
+        step.data_seconds = self._batch_came - self._step_began
         # In a test phase the ranks are at different batches.
         self.checkpointer.can_save = train or not self.parallelism.is_distributed
         return commits

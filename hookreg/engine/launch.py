@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from contextlib import ExitStack, closing
+from contextlib import ExitStack
 
 from hookreg.core.hook import Hook
 from hookreg.core.task import Task
@@ -11,22 +11,27 @@ from hookreg.engine.data import make_feeds
 from hookreg.engine.engine import Engine, SaveConfig
 from hookreg.engine.loop import Runner
 from hookreg.engine.signals import SignalWatch
-from hookreg.engine.watchdog.thread import watching
+from hookreg.engine.watchdog.thread import Watchdog
 
 
 def launch(task: Task, hooks: Sequence[Hook], save_config: SaveConfig) -> None:
-    with SignalWatch() as signals, watching(task) as watchdog, ExitStack() as stack:
+    feeds = make_feeds(task)
+    with ExitStack() as stack:
+        signals = stack.enter_context(SignalWatch())
+        watchdog = stack.enter_context(Watchdog(task, signals, feeds))
+        for feed in feeds.values():
+            stack.callback(feed.close)
         engine = None
         try:
             for root in task.root_modules():
                 if not root.training:  # as pretrained models arrive
                     root.train()
-            feeds = {name: stack.enter_context(closing(x)) for name, x in make_feeds(task).items()}
             engine = Engine(task, hooks, save_config, feeds=feeds, signals=signals)
+            watchdog.local.is_saving = engine.checkpointer.writer.is_writing
             Runner(engine, feeds, signals).run()
         except BaseException as error:
             is_agreed = engine is not None and engine.control.is_agreed(error)
-            cause = None if is_agreed or watchdog is None else watchdog.first_failure(error)
+            cause = None if is_agreed else watchdog.first_failure(error)
             # A broken connection is only how this rank has learnt of another's failure.
             shown = error if cause is None else cause.as_error()
             if engine is not None:

@@ -14,6 +14,7 @@ from hookreg.core.errors import ConfigError
 from hookreg.core.log import Terminal, as_plain_text, log
 from hookreg.core.run_folder import RunFolder
 from hookreg.core.task import Task
+from hookreg.engine import foreign_warnings
 from hookreg.engine.parallel.base import Parallelism
 
 # Several runs may be open in one process. A log takes what is said while its run is this one.
@@ -94,7 +95,8 @@ def _logging_to(folder: Path, task: Task) -> Iterator[None]:
         handler.addFilter(lambda _: speaker.get() is (None if owns_run else task))
         log.addHandler(handler)
     try:
-        yield
+        with foreign_warnings.copied_to(file):
+            yield
     finally:
         log.removeHandler(terminal)
         log.removeHandler(file)

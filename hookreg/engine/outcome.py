@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import glob
 import json
+import logging
 import traceback
 from collections import Counter
 from collections.abc import Sequence
@@ -16,6 +17,8 @@ from hookreg.core.files import replacing, set_aside
 from hookreg.core.hook import Hook, names_by_event
 from hookreg.core.incident import Incident
 from hookreg.core.jsonl import append_line, jsonable, read_json
+from hookreg.core.log import log
+from hookreg.core.settings import HooksConfig
 from hookreg.core.task import Task
 
 FILE = "outcome.json"  # a kill leaves none
@@ -64,6 +67,21 @@ class IncidentLog:
                 with suppress(ValueError, KeyError, TypeError):  # cut short by a kill
                     record = json.loads(line)
                     self._ahead[_identity(record)] += record["iteration"] >= self._task.iteration
+
+    def is_ignored(self, incident: Incident) -> bool:
+        ignored = self._task.settings[HooksConfig].IGNORE_INCIDENTS
+        return incident.action == "warn" and incident.kind in ignored
+
+    def record(self, incident: Incident, *, write: bool = True) -> None:
+        """In the log, and with `write` in the file."""
+        if self.is_ignored(incident):
+            return
+        if incident.action == "warn":
+            log.warning("%s\nSilence:   add HOOKS.IGNORE_INCIDENTS=[%s]", incident, incident.kind)
+        else:
+            log.log(logging.ERROR if incident.action == "stop" else logging.WARNING, "%s", incident)
+        if write and self._task.run_state.folder is not None:
+            self.write(incident)
 
     def write(self, incident: Incident) -> None:
         record = jsonable(incident.record())

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Literal
 
 from hookreg.core.buffers import BufferSnapshot
+from hookreg.core.hook import Hook
 from hookreg.core.incident import Incident
 from hookreg.core.protocols import Samples
 from hookreg.core.task import Task
@@ -14,15 +16,23 @@ from hookreg.engine.checkpoints.checkpointer import Checkpointer
 from hookreg.engine.control import Control
 from hookreg.engine.data.indexed import IndexedSamples
 from hookreg.engine.data.sampling import Loading
+from hookreg.engine.dispatch import Dispatcher
 from hookreg.engine.rewind import rewound
 
 
 @dataclass
 class HookServices:
-    task: Task
+    dispatcher: Dispatcher
     control: Control
     checkpointer: Checkpointer
     buffers: BufferSnapshot
+
+    @property
+    def task(self) -> Task:
+        return self.dispatcher.task
+
+    def hooks(self) -> Sequence[Hook]:
+        return self.dispatcher.active
 
     def report(self, incident: Incident) -> None:
         self.control.report(incident)

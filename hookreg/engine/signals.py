@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import ctypes
+import os
 import signal
+import socket
 import sys
 import threading
+from contextlib import suppress
 from typing import Any, Self
 
 # A closed terminal, a limit on CPU time, and schedulers' warnings.
@@ -14,10 +17,13 @@ _OTHER_ENDINGS = ("SIGHUP", "SIGXCPU", "SIGUSR1", "SIGUSR2")
 
 def ending_signals() -> list[signal.Signals]:
     """Of the other ones, only those that would kill the process: `nohup` still holds."""
-    others = (getattr(signal, name) for name in _OTHER_ENDINGS if hasattr(signal, name))
+    others = (getattr(signal, name) for name in _OTHER_ENDINGS if is_unhandled(name))
+    return [signal.SIGINT, signal.SIGTERM, *others]
+
+
+def is_unhandled(name: str) -> bool:
     # signal.getsignal does not know of a handler from C, such as faulthandler's.
-    unhandled = [number for number in others if not ctypes.pythonapi.PyOS_getsig(number)]
-    return [signal.SIGINT, signal.SIGTERM, *unhandled]
+    return hasattr(signal, name) and not ctypes.pythonapi.PyOS_getsig(getattr(signal, name))
 
 
 class Interrupted(KeyboardInterrupt, SystemExit):
@@ -33,20 +39,61 @@ def exit_for(number: int) -> BaseException:
     return error
 
 
+_listening: list[object] = []
+
+
+def _stop_listening() -> None:
+    if _listening:
+        _listening.clear()
+        signal.set_wakeup_fd(-1)
+
+
+if hasattr(os, "register_at_fork"):  # or each worker's Ctrl-C would count as another
+    os.register_at_fork(after_in_child=_stop_listening)
+
+
 class SignalWatch:
     """Notes the first signal for the loop's next safe point. A second Ctrl-C does not wait."""
 
     def __init__(self) -> None:
         self.received: signal.Signals | None = None
         self._replaced: dict[int, Any] = {}
+        self._heard: list[signal.Signals] = []
+        self._wakeup: tuple[socket.socket, socket.socket] | None = None
 
     def __enter__(self) -> Self:
         if threading.current_thread() is threading.main_thread():
             for number in ending_signals():
                 self._install(number, self._note)
+            self._endings = set(self._replaced)
+            self._listen()
         return self
 
+    def _listen(self) -> None:
+        """Python runs a handler only between bytecodes, but writes to this socket at once."""
+        pair = socket.socketpair()
+        for end in pair:
+            end.setblocking(False)
+        if (others := signal.set_wakeup_fd(pair[1].fileno(), warn_on_full_buffer=False)) == -1:
+            self._wakeup = pair
+            _listening.append(self)
+            return
+        signal.set_wakeup_fd(others)  # an event loop's
+        for end in pair:
+            end.close()
+
+    def heard(self) -> list[signal.Signals]:
+        """For another thread: each one so far, even while the main thread is stuck in C code."""
+        with suppress(BlockingIOError):
+            numbers = self._wakeup[0].recv(4096) if self._wakeup else b""
+            self._heard += [signal.Signals(x) for x in numbers if x in self._endings]
+        return self._heard or ([self.received] if self.received else [])
+
     def __exit__(self, *_: object) -> None:
+        if self._wakeup is not None:
+            _stop_listening()
+            for end in self._wakeup:
+                end.close()
         for number, handler in self._replaced.items():
             signal.signal(number, signal.SIG_DFL if handler is None else handler)
 

@@ -23,11 +23,13 @@ class Step:
     rollback: Incident | None = None
     grad_norms: dict[str, float] | None = None
     seconds = 0.0
+    data_seconds = 0.0  # of those, before the model had its first batch
     # To undo it, beside the model's buffers: the batches done, the meters, and the random state.
     before: tuple[int, dict[str, Any], dict[str, Any] | None]
     # From the other ranks, with their gradients.
     loss_over_ranks: float | None = None
     batches_by_rank: Sequence[int] = ()
+    busy_by_rank: Sequence[float] = ()  # seconds since the last step, but for waiting for others
     unused_here: Sequence[str] = ()
 
     def __init__(self, readings: Readings, batches: list[LastBatch]) -> None:

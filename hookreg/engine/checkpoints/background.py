@@ -42,6 +42,9 @@ class BackgroundWriter:
             self._writing = None
             writing.result()
 
+    def is_writing(self) -> bool:
+        return (writing := self._writing) is not None and not writing.done()
+
     def raise_if_failed(self) -> None:
         if self._writing is not None and self._writing.done():
             self.wait()

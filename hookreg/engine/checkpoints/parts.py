@@ -61,7 +61,9 @@ def part_of(state: Mapping[str, Any], rank: int, world_size: int) -> Part:
 
 
 def _rewound(feed: dict[str, Any]) -> dict[str, Any]:
-    return {"epoch": feed["epoch"], "position": 0, "layout": feed["layout"]}
+    return {key: feed[key] for key in feed.keys() & {"epoch", "layout", "left_out"}} | {
+        "position": 0
+    }
 
 
 def describe_resize(state: Mapping[str, Any], world_size: int) -> str | None:

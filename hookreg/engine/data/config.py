@@ -13,6 +13,7 @@ from pydantic import NonNegativeInt, PositiveInt
 class DataConfig:
     ROOT: Path | None = None
     NUM_DATALOADER_WORKERS: NonNegativeInt = 0
+    MAX_BAD_SAMPLES: NonNegativeInt = 0
 
 
 @dataclass(frozen=True)

@@ -6,14 +6,16 @@ import random
 from abc import ABC, abstractmethod
 from collections.abc import Generator, Sequence
 from itertools import islice
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 import torch
 from torch.utils.data import ConcatDataset, Subset
 
 from hookreg.core.batch import LastBatch
+from hookreg.core.datasets import FailedRead
 from hookreg.core.errors import ConfigError
+from hookreg.engine.data.reading import Readers
 
 
 class Feed(ABC):
@@ -22,7 +24,11 @@ class Feed(ABC):
     # Whether hookreg shares the data out. Then a short last batch does not make the ranks uneven.
     is_sharded = False
 
-    def __init__(self, *, train: bool) -> None:
+    def __init__(self, data: Any, *, train: bool) -> None:
+        self.data = data
+        self.readers = Readers(0)
+        self.left_out: set[int] = set()  # samples that raise when they are read
+        self.has_failed = False
         self.name = "training data" if train else "test data"
         self.epoch = 0
         self.position = 0
@@ -34,7 +40,11 @@ class Feed(ABC):
         if self._batches is None:
             self._batches = self._rest_of_epoch()
         batches, self._peeked = self._peeked, []
-        batches += islice(self._batches, count - len(batches))
+        try:
+            batches += islice(self._batches, count - len(batches))
+        except Exception:
+            self.has_failed = True
+            raise
         return batches
 
     def has_more(self) -> bool:
@@ -53,7 +63,8 @@ class Feed(ABC):
         self._batches, self._peeked = None, []
 
     def state_dict(self) -> dict[str, Any]:
-        return {"epoch": self.epoch, "position": self.position, "layout": self.layout()}
+        position = {"epoch": self.epoch, "position": self.position, "layout": self.layout()}
+        return position | {"left_out": sorted(self.left_out)}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         if state["position"] and state["layout"] != self.layout():
@@ -63,6 +74,22 @@ class Feed(ABC):
             )
         self.close()
         self.epoch, self.position = state["epoch"], state["position"]
+        if state["layout"] == self.layout():
+            self.left_out = set(state.get("left_out", ()))
+
+    def raise_for(self, index: int, error: str) -> NoReturn:
+        """Read a sample that has raised elsewhere, so that the error comes with its traceback."""
+        self.has_failed = True
+        self.data[index]
+        raise RuntimeError(f"Sample {index} could not be read, though it can now. {error}")
+
+    def indices_of(self, number: int) -> Sequence[int] | None:
+        """Of a batch that came without them, `number` batches past `position`. For after a crash."""
+        return None
+
+    @abstractmethod
+    def failed_read(self) -> FailedRead | None:
+        """The samples of the batch that it was reading, if they can be known."""
 
     @abstractmethod
     def _rest_of_epoch(self) -> Generator[LastBatch]:

@@ -14,6 +14,7 @@ from hookreg.core.batch import to_device
 from hookreg.core.errors import ConfigError
 from hookreg.core.task import Task
 from hookreg.engine.data import is_indexable
+from hookreg.engine.data.reading import Readers, SeededBatches
 from hookreg.engine.data.sampling import Loading, fetch
 
 _SAMPLERS_OF_EVERYTHING = (
@@ -51,5 +52,7 @@ class IndexedSamples:
 
     def read(self, batches: Sequence[Tensor] | Tensor) -> Iterator[Any]:
         rows = [indices for indices in batches if len(indices)]
-        for sample in fetch(self.dataset, rows, self.loading.seed, self.loading, self.collate):
-            yield to_device(sample, self.device)
+        readers = Readers(self.loading.num_workers)
+        seeded = SeededBatches(self.dataset, rows, self.loading.seed, self.collate, readers)
+        for read in fetch(seeded, self.loading):
+            yield to_device(read.sample, self.device)

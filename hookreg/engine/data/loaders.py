@@ -16,6 +16,7 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from hookreg.core import rng
 from hookreg.core.batch import LastBatch
+from hookreg.core.datasets import FailedRead
 from hookreg.core.log import log
 from hookreg.engine.data.feed import Feed, generator_caveats, set_epoch
 from hookreg.engine.data.sampling import Loading
@@ -25,7 +26,7 @@ class LoaderFeed(Feed):
     """`position` is in batches."""
 
     def __init__(self, loader: Any, *, train: bool, device: torch.device) -> None:
-        super().__init__(train=train)
+        super().__init__(loader, train=train)
         self.loader = loader
         self.device = device
         batch_sampler = getattr(loader, "batch_sampler", None)
@@ -88,6 +89,29 @@ class LoaderFeed(Feed):
     def _generator_states(self) -> list[torch.Tensor]:
         return [generator.get_state() for generator in self._generators]
 
+    def indices_of(self, number: int) -> Sequence[int] | None:
+        """By running the loader's sampler again, from the random state that the pass began with."""
+        loader = self.loader
+        if type(loader) is not DataLoader or loader.batch_sampler is None or self.caveats():
+            return None
+        twin = DataLoader(
+            range(len(loader.dataset)),  # type: ignore[arg-type]
+            batch_sampler=loader.batch_sampler,
+            generator=loader.generator,
+            collate_fn=list,
+        )
+        generators_now = self._generator_states()
+        with rng.preserved(self.device):
+            rng.set_state(self._start["global"], self.device)
+            self._set_generators(self._start["own"])
+            indices = next(islice(twin, self.position + number, None), None)
+        self._set_generators(generators_now)
+        return indices
+
+    def failed_read(self) -> FailedRead | None:
+        indices = self.indices_of(self._fetched - self.position) if self._start else None
+        return None if indices is None else FailedRead(self.loader.dataset, indices)
+
     def advance(self, batches: Sequence[LastBatch]) -> None:
         self.position += sum(not batch.is_filler for batch in batches)
 
@@ -100,9 +124,9 @@ class LoaderFeed(Feed):
         if self._resumed:
             return self._resumed | state
         state |= {"start": self._start, "drained": self._drained}
-        if self._fetched != self.position:
+        if self._fetched != self.position or self.has_failed:
             # It has run ahead, so only the start of the pass is of use.
-            generators = None if self.position else self._start["own"]
+            generators = None if self.position else self._start.get("own")
             return state | {"generators": generators, "drained": False}
         if hasattr(self.loader, "state_dict"):
             state["loader"] = copy.deepcopy(self.loader.state_dict())

@@ -6,22 +6,24 @@ its first sample. So any position can be resumed at once, with any number of wor
 
 from __future__ import annotations
 
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils.data import DataLoader, Dataset, Subset, TensorDataset, default_collate
+from torch.utils.data import DataLoader, Subset, TensorDataset, default_collate
 
 from hookreg.core import rng
 from hookreg.core.batch import LastBatch
+from hookreg.core.datasets import FailedRead
 from hookreg.core.errors import ConfigError
 from hookreg.core.settings import RunConfig
 from hookreg.core.task import Task
-from hookreg.core.torch_internals import tree_map_only
 from hookreg.engine.data.config import DataConfig, TestDataConfig, TrainDataConfig
 from hookreg.engine.data.feed import Feed, generator_caveats, set_epoch
+from hookreg.engine.data.reading import Read, Readers, SeededBatches, pinned, seed_batch
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,6 +32,7 @@ class Loading:
     batch_size: int
     drop_last: bool
     num_workers: int
+    leaves_out_errors: bool
     seed: int
     pin_memory: bool
     rank: int
@@ -43,6 +46,7 @@ class Loading:
             batch_size=(not train and test.BATCHSIZE_PER_REPLICA) or training.BATCHSIZE_PER_REPLICA,
             drop_last=train and training.DROP_LAST,
             num_workers=task.settings[DataConfig].NUM_DATALOADER_WORKERS,
+            leaves_out_errors=task.settings[DataConfig].MAX_BAD_SAMPLES > 0,
             seed=task.settings[RunConfig].SEED_VALUE,
             pin_memory=task.device.type == "cuda",
             rank=task.rank,
@@ -69,31 +73,51 @@ class SampledFeed(Feed):
     is_sharded = True
 
     def __init__(self, dataset: Any, loading: Loading) -> None:
-        super().__init__(train=loading.train)
+        super().__init__(dataset, train=loading.train)
         self._stride = loading.batch_size * loading.world_size
-        self.dataset = dataset
+        self.readers = Readers(loading.num_workers)
+        self._shares: _Shares | None = None
         self.loading = loading
 
     def _rest_of_epoch(self) -> Generator[LastBatch]:
-        set_epoch(self.epoch, self.dataset)
+        set_epoch(self.epoch, self.data)
         seed = self.loading.epoch_seed(self.epoch)
-        order: Tensor | range = range(size := len(self.dataset))
+        order: Tensor | range = range(size := len(self.data))
         if self.loading.train:
             # Half the memory of int64, and the same permutation.
             dtype = torch.int32 if size < 2**31 else torch.int64
             order = torch.randperm(size, generator=torch.Generator().manual_seed(seed), dtype=dtype)
         starts = range(self.position, size, self._stride)[: self.count_batches(self.position)]
-        batches = _Shares(order, starts, self.loading)
-        for indices, sample in zip(
-            batches, fetch(self.dataset, batches, seed, self.loading), strict=True
-        ):
-            yield LastBatch(sample, indices=indices.tolist())
+        self._shares = shares = _Shares(order, starts, self.loading)
+        self._fetched = 0
+        batches = SeededBatches(
+            self.data, shares, seed, default_collate, self.readers, self.loading.leaves_out_errors
+        )
+        for read in fetch(batches, self.loading):
+            self._fetched += 1
+            yield LastBatch(
+                read.sample,
+                indices=read.indices,
+                is_filler=read.is_filler,
+                unreadable=read.unreadable,
+            )
+
+    def failed_read(self) -> FailedRead | None:
+        if self._shares is None or self._fetched >= len(self._shares):
+            return None
+        indices = self._shares[self._fetched].tolist()
+        seed = partial(seed_batch, self.loading.epoch_seed(self.epoch), indices)
+        return FailedRead(self.data, indices, seed)
+
+    def next_epoch(self) -> None:
+        super().next_epoch()
+        self._shares = None  # a large index is freed before the next is made
 
     def advance(self, batches: Sequence[LastBatch]) -> None:
-        self.position = min(self.position + len(batches) * self._stride, len(self.dataset))
+        self.position = min(self.position + len(batches) * self._stride, len(self.data))
 
     def count_batches(self, position: int = 0) -> int:
-        whole, rest = divmod(len(self.dataset) - position, self._stride)
+        whole, rest = divmod(len(self.data) - position, self._stride)
         return whole + (
             self.loading.rank < self.loading.takers(rest) and not self.loading.drop_last
         )
@@ -106,10 +130,10 @@ class SampledFeed(Feed):
         return self.count_batches() - self.count_batches(self.position)
 
     def layout(self) -> str:
-        return f"{len(self.dataset)} samples"
+        return f"{len(self.data)} samples"
 
     def caveats(self) -> list[str]:
-        return generator_caveats(self.dataset)
+        return generator_caveats(self.data)
 
 
 @dataclass
@@ -130,38 +154,25 @@ class _Shares(Sequence[Tensor]):
         return indices if takers == 1 else indices.tensor_split(takers)[loading.rank]
 
 
-def fetch(
-    dataset: Any,
-    batches: Sequence[Tensor],
-    seed: int,
-    loading: Loading,
-    collate: Callable[[Any], Any] = default_collate,
-) -> Iterator[Any]:
-    """A batch for each tensor of indices."""
-    if collate is default_collate and (in_memory := _as_tensors(dataset)):
+def fetch(batches: SeededBatches, loading: Loading) -> Iterator[Read]:
+    if batches.collate is default_collate and (in_memory := _as_tensors(batches.dataset)):
         tensors, rows = in_memory
-        for indices in batches:
+        for indices in batches.batches:
             chosen = indices if rows is None else rows[indices]
             batch = [tensor.index_select(0, chosen.to(tensor.device)) for tensor in tensors]
-            yield _pinned(batch) if loading.pin_memory else batch
+            yield Read(pinned(batch) if loading.pin_memory else batch, indices.tolist(), {})
         return
-    seeded = _SeededBatches(dataset, batches, seed, collate)
-    for sample in _from_workers(seeded, loading) if loading.num_workers else _in_process(seeded):
-        if isinstance(sample, ConfigError):
-            raise sample
-        yield _pinned(sample) if loading.pin_memory else sample
+    for read in _from_workers(batches, loading) if loading.num_workers else _in_process(batches):
+        if isinstance(read, ConfigError):
+            raise read
+        if loading.pin_memory:
+            read.pin_memory()
+        yield read
 
 
-def _pinned(batch: Any) -> Any:
-    """A copy to a GPU is free of the host only from such memory."""
-    return tree_map_only(
-        Tensor, lambda x: x.pin_memory() if x.is_cpu and not x.is_sparse else x, batch
-    )
-
-
-def _from_workers(seeded: _SeededBatches, loading: Loading) -> Iterator[Any]:
+def _from_workers(seeded: SeededBatches, loading: Loading) -> Iterator[Any]:
     yield from DataLoader(
-        seeded,
+        seeded,  # type: ignore[arg-type]
         batch_size=None,
         collate_fn=_unchanged,
         num_workers=loading.num_workers,
@@ -170,33 +181,11 @@ def _from_workers(seeded: _SeededBatches, loading: Loading) -> Iterator[Any]:
     )
 
 
-def _in_process(seeded: _SeededBatches) -> Iterator[Any]:
+def _in_process(seeded: SeededBatches) -> Iterator[Any]:
     for index in range(len(seeded)):
         with rng.preserved():
             sample = seeded[index]
         yield sample
-
-
-@dataclass
-class _SeededBatches(Dataset[Any]):
-    dataset: Any
-    batches: Sequence[Tensor]
-    seed: int
-    collate: Callable[[Any], Any]
-
-    def __len__(self) -> int:
-        return len(self.batches)
-
-    def __getitem__(self, index: int) -> Any:
-        indices = self.batches[index].tolist()
-        rng.seed_host(rng.derive_seed(self.seed, indices[0]))
-        try:
-            if fetch_many := getattr(self.dataset, "__getitems__", None):
-                return self.collate(fetch_many(indices))
-            return self.collate([self.dataset[sample] for sample in indices])
-        except ConfigError as error:
-            # Raised in a worker, its short message would be wrapped in a traceback.
-            return error
 
 
 def _as_tensors(dataset: Any) -> tuple[Sequence[Tensor], Tensor | None] | None:

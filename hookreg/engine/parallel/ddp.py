@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -57,6 +58,8 @@ class DataParallel(Parallelism):
         self._averaged_over = task.world_size  # 1 if gradients are summed
         self._patches = ExitStack()
         self._receive: Callable[[], Exchange] | None = None
+        self._busy = 0.0
+        self._busy_since: float | None = None
         self.batches_before = 0  # of this rank, in this epoch
 
     def close(self, *, failed: bool) -> None:
@@ -86,6 +89,7 @@ class DataParallel(Parallelism):
 
     def _send(self, point: SyncPoint, flags: Flags, load: Load) -> Callable[[], Exchange]:
         """Returns at once, with the function that waits for the other ranks."""
+        self._stop_clock()
         sent = torch.tensor([point, flags != _NO_FLAGS, *load], dtype=torch.float64)
         received = [torch.empty_like(sent) for _ in range(self._control.world_size)]
         work = dist.all_gather(received, sent, self._control.group, async_op=True)
@@ -93,7 +97,7 @@ class DataParallel(Parallelism):
 
         def receive() -> Exchange:
             work.wait()
-            self.task.sections.waiting_at = 0
+            self.task.sections.waiting_at, self._busy_since = 0, time.perf_counter()
             rows = [row.tolist() for row in received]
             if any(row[0] != point for row in rows):
                 raise OutOfStep("The ranks are out of step: another has skipped an update alone.")
@@ -101,6 +105,11 @@ class DataParallel(Parallelism):
             return Exchange([Load(*row[2:]) for row in rows], all_flags)
 
         return receive
+
+    def _stop_clock(self) -> None:
+        if self._busy_since is not None:
+            self._busy += time.perf_counter() - self._busy_since
+        self._busy_since = None
 
     def check_same_plan(self, hooks: Sequence[Hook]) -> None:
         task = self.task
@@ -123,6 +132,10 @@ class DataParallel(Parallelism):
         return self.step_weight / self._averaged_over
 
     def backward(self, loss: Tensor, step: Step, take_flags: TakeFlags) -> None:
+        self._stop_clock()  # the host's DDP waits for the others somewhere in there
+        self._backward(loss, step)
+
+    def _backward(self, loss: Tensor, step: Step) -> None:
         if step.last_batch.weight:
             loss.backward()
             return
@@ -138,7 +151,9 @@ class DataParallel(Parallelism):
 
     def _send_with_gradients(self, step: Step, flags: Flags) -> None:
         weight, batches = step.weight, sum(not batch.is_filler for batch in step.batches)
-        load = Load(batches, weight, weight and step.loss * weight, self.batches_before)
+        loss_sum = weight and step.loss * weight
+        self._stop_clock()
+        load, self._busy = Load(batches, weight, loss_sum, self.batches_before, self._busy), 0.0
         self._receive = self._send(SyncPoint.WITH_GRADIENTS, flags, load)
 
     def reduce(self, step: Step, take_flags: TakeFlags) -> Reduction:
@@ -152,6 +167,7 @@ class DataParallel(Parallelism):
 
     def _weigh(self, step: Step, ranks: Exchange) -> Reduction:
         step.batches_by_rank = [load.batches_so_far for load in ranks.loads]
+        step.busy_by_rank = [load.busy_seconds for load in ranks.loads]
         if weight := sum(load.weight for load in ranks.loads):
             step.loss_over_ranks = sum(load.loss_sum for load in ranks.loads) / weight
             self.step_weight = weight

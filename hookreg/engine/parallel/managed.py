@@ -101,7 +101,7 @@ class ManagedDataParallel(DataParallel):
         batch, inside = step.last_batch, self._inside
         if batch is not step.batches[-1]:
             if loss.requires_grad:
-                super().backward(loss, step, take_flags)
+                self._backward(loss, step)
             if step.batches[-1].is_filler and not batch.is_filler:
                 self._unused = self._without_gradient(inside)
             return
@@ -119,7 +119,7 @@ class ManagedDataParallel(DataParallel):
             if inside:
                 self._reducer.prepare_for_backward([loss])
             with loss.register_hook(lambda _: torch_internals.call_after_backward(send_flags)):
-                super().backward(loss, step, take_flags)
+                self._backward(loss, step)
         else:
             send_flags()
         if missing and not (self._ddp_finds_unused and len(missing) < len(inside)):

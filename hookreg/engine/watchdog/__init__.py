@@ -1,1 +1,1 @@
-"""Ending a job that has stalled or lost a rank, and saying why."""
+"""Saying where a run hangs, and ending a job that has stalled or lost a rank."""

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import sys
 import time
-import traceback
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,6 +14,7 @@ from hookreg.core.incident import Incident
 from hookreg.core.sections import CHECKPOINT
 from hookreg.core.task import Task
 from hookreg.engine.parallel.flags import SyncPoint
+from hookreg.engine.watchdog.hangs import format_stack, frames_of
 
 _TORCH_DISTRIBUTED = str(Path(dist.__file__).parent)
 
@@ -31,17 +30,17 @@ class RankStatus:
     is_waiting: bool  # for other ranks
     waiting_at: int  # the SyncPoint, if any
     stack: list[str]
+    whereabouts: list[str]  # once it has been stuck for a while, and not waiting for others
 
     @property
     def progress(self) -> tuple[object, ...]:
         return self.position, self.collectives, self.place, self.is_waiting
 
 
-def status_of(task: Task, thread: int, tick: int) -> RankStatus:
-    frames = list(traceback.walk_stack(sys._current_frames()[thread]))  # noqa: SLF001 (documented)
-    stack = traceback.StackSummary.extract(iter(frames), limit=40)
+def status_of(task: Task, thread: int, tick: int, whereabouts: list[str]) -> RankStatus:
+    stack = format_stack(frames_of(thread))
     # The engine says when it waits. Users' own collectives show only in the stack.
-    in_collective = any(call.filename.startswith(_TORCH_DISTRIBUTED) for call in stack[:3])
+    in_collective = any(call.startswith(_TORCH_DISTRIBUTED) for call in stack[-3:])
     waiting_at = task.sections.waiting_at
     return RankStatus(
         tick=tick,
@@ -52,7 +51,8 @@ def status_of(task: Task, thread: int, tick: int) -> RankStatus:
         place=task.sections.place,
         is_waiting=bool(waiting_at) or in_collective,
         waiting_at=waiting_at,
-        stack=[f"{x.filename}:{x.lineno} in {x.name}: {x.line}" for x in reversed(stack)],
+        stack=stack,
+        whereabouts=whereabouts,
     )
 
 
@@ -106,7 +106,8 @@ class StallDetector:
                 "A hook that skips a step in on_backward on one rank must set rank_local = True."
             )
         if (culprit := ranks[behind]) is not None:
-            lines += [f"Rank {behind}'s innermost calls:", *(f"  {x}" for x in culprit.stack[-4:])]
+            calls = [f"Rank {behind}'s innermost calls:", *(f"  {x}" for x in culprit.stack[-4:])]
+            lines += [f"On rank {behind}:", *culprit.whereabouts] if culprit.whereabouts else calls
         lines.append("Every rank's stack is in incidents.jsonl.")
         return Incident(
             "stall",
@@ -119,6 +120,11 @@ class StallDetector:
                 "stacks": [x and x.stack for x in ranks],
             },
         )
+
+
+def describe_ranks(ranks: Sequence[RankStatus | None]) -> list[str]:
+    lines = [_describe(rank, seen, answers=True) for rank, seen in enumerate(ranks[:8])]
+    return ["No rank is waiting for another.", *lines, "On rank 0:"]
 
 
 def _describe(rank: int, seen: RankStatus | None, answers: bool) -> str:

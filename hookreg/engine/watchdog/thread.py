@@ -1,4 +1,4 @@
-"""A thread on each rank that ends the job, saying why, if a rank stalls or fails.
+"""A thread in each process that says where it hangs, and ends a job if a rank stalls or fails.
 
 It reads `task.sections`, where the engine notes its place, and the main thread's stack. Ranks hear
 of each other through the group's key-value store, which works even when every collective is stuck.
@@ -15,6 +15,7 @@ import signal
 import sys
 import threading
 import time
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from typing import Any, NoReturn, Self
 
@@ -26,10 +27,11 @@ from hookreg.core.errors import ConfigError, TrainingAborted, exit_status
 from hookreg.core.incident import Incident
 from hookreg.core.log import as_plain_text, log
 from hookreg.core.task import Task
+from hookreg.engine.data.feed import Feed
 from hookreg.engine.outcome import IncidentLog
-from hookreg.engine.parallel.ddp import DdpConfig
-from hookreg.engine.signals import exit_for
-from hookreg.engine.watchdog.stalls import RankStatus, StallDetector, status_of
+from hookreg.engine.signals import SignalWatch, exit_for
+from hookreg.engine.watchdog.local import LocalWatch
+from hookreg.engine.watchdog.stalls import RankStatus, StallDetector, describe_ranks, status_of
 
 # How long a rank may take to notice by itself that another has failed.
 _GRACE_SECONDS = 10
@@ -63,19 +65,22 @@ class RankFailed(RuntimeError):
     """Another rank has raised, and has shown its traceback."""
 
 
-def watching(task: Task) -> contextlib.AbstractContextManager[Watchdog | None]:
-    return Watchdog(task) if isinstance(task.dist, GroupCollectives) else contextlib.nullcontext()
-
-
 class Watchdog:
-    def __init__(self, task: Task) -> None:
+    """Alone, a process has only `local`. Ranks also watch each other."""
+
+    def __init__(self, task: Task, signals: SignalWatch, feeds: Mapping[str, Feed]) -> None:
         self.task = task
-        self._store = dist.PrefixStore(f"watchdog/{next(_runs)}", torch_internals.default_store())
-        self._main_thread = threading.get_ident()
+        self.local = LocalWatch(task, signals, feeds)
+        self._store: Any = None
+        if isinstance(task.dist, GroupCollectives):
+            self._store = dist.PrefixStore(
+                f"watchdog/{next(_runs)}", torch_internals.default_store()
+            )
         self._launcher = os.getppid() if "TORCHELASTIC_RUN_ID" in os.environ else None
-        self._detector = StallDetector(task.rank, task.settings[DdpConfig].stall_timeout)
+        self._detector = StallDetector(task.rank, self.local.timeout)
         self._failure: Failure | None = None
         self._failure_seen_at = 0.0
+        self._whereabouts: list[str] = []
         self._done = threading.Event()
         self._thread = threading.Thread(target=self._watch, name="hookreg-watchdog", daemon=True)
 
@@ -86,9 +91,12 @@ class Watchdog:
     def __exit__(self, *_: object) -> None:
         self._done.set()
         self._thread.join(_GRACE_SECONDS)
+        self.local.workers.close()
 
     def first_failure(self, error: BaseException) -> Failure | None:
         """Tell the others of this rank's error. Returns another rank's, if that came first."""
+        if self._store is None:
+            return None
         if isinstance(error, RuntimeError) and " by peer" in str(error):
             error.add_note("Another rank has gone without a word. Was it killed, or out of memory?")
         incident = error.incident.record() if isinstance(error, TrainingAborted) else None
@@ -113,10 +121,15 @@ class Watchdog:
                 self._launcher = None
                 log.warning("The launcher has gone, so this rank saves and leaves.")
                 signal.raise_signal(signal.SIGTERM)
-            with contextlib.suppress(dist.DistError):
-                self._read_failure()
-                if self._failure is None:
-                    self._look_for_stall(tick)
+            if self._store is not None:
+                with contextlib.suppress(dist.DistError):
+                    self._read_failure()
+                    if self._failure is None:
+                        self._look_for_stall(tick)
+            elif self.local.is_stalled() and self.local.is_news("stall"):
+                self.local.warn_of_stall([])
+            if (status := self.local.status_to_leave_with()) is not None:
+                _exit_now(status)
             if self._failure is not None:
                 self._follow(self._failure)
             if self._done.wait(interval):
@@ -140,19 +153,28 @@ class Watchdog:
                 ):
                     time.sleep(0.05)
             _exit_now(3)
-        is_stuck = status_of(self.task, self._main_thread, 0).is_waiting
+        is_stuck = status_of(self.task, self.local.thread, 0, []).is_waiting
         if is_stuck and time.monotonic() - self._failure_seen_at > _GRACE_SECONDS:
             log.error("Leaving, because rank %d has failed: %s", failure.rank, failure.summary)
             _exit_now(failure.status)
 
     def _look_for_stall(self, tick: int) -> None:
         task, store = self.task, self._store
-        own = status_of(task, self._main_thread, tick)
+        if (idle := self.local.idle_seconds()) < self.local.timeout / 2:
+            self._whereabouts = []
+        own = status_of(task, self.local.thread, tick, self._whereabouts)
+        if idle >= self.local.timeout / 2 and not own.is_waiting and self.local.is_news("where"):
+            self._whereabouts = self.local.whereabouts()[0]
         store.set(f"rank/{task.rank}", json.dumps(asdict(own)))
-        if not self._detector.is_held_up(own):
+        if not (self._detector.is_held_up(own) or (task.rank == 0 and self._whereabouts)):
             return
         keys = (f"rank/{rank}" for rank in range(task.world_size))
         seen = [RankStatus(**json.loads(store.get(k))) if store.check([k]) else None for k in keys]
+        if not own.is_waiting:  # any rank that does will end the job
+            is_everyone = all(x and x.whereabouts and not x.is_waiting for x in seen)
+            if is_everyone and self.local.is_stalled() and self.local.is_news("stall"):
+                self.local.warn_of_stall(describe_ranks(seen))
+            return
         if (incident := self._detector.find_stall(seen)) is None:
             return
         incident = incident.placed(task)

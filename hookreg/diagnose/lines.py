@@ -1,0 +1,27 @@
+"""Telling the user's own lines from those of torch, hookreg and other libraries."""
+
+from __future__ import annotations
+
+import sysconfig
+from collections.abc import Sequence
+from pathlib import Path
+
+import torch
+
+_OURS = tuple(f"{Path(file).parents[up]}/" for file, up in ((torch.__file__, 0), (__file__, 1)))
+_LIBRARIES = tuple({f"{sysconfig.get_path(name)}/" for name in ("stdlib", "purelib", "platlib")})
+
+
+def is_framework(file: str) -> bool:
+    return file.startswith((*_OURS, "<frozen", "<eval_with_key"))
+
+
+def is_users(file: str) -> bool:
+    return not (is_framework(file) or file.startswith(_LIBRARIES) or "-packages/" in file)
+
+
+def users_calls(stack: Sequence[str], count: int = 3) -> list[str]:
+    """The innermost few, and before them the user's own if they hide it."""
+    own = [call for call in stack if is_users(call)][-1:]
+    innermost = list(stack[-count:])
+    return innermost if set(own) <= set(innermost) else own + innermost

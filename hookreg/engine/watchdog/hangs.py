@@ -1,0 +1,88 @@
+"""Where a process that makes no progress is spending its time."""
+
+from __future__ import annotations
+
+import faulthandler
+import multiprocessing
+import os
+import re
+import signal
+import sys
+import tempfile
+import time
+import traceback
+from collections.abc import Mapping
+from pathlib import Path
+from types import FrameType
+
+import torch
+
+from hookreg.core.datasets import describe_sample, sample_in
+from hookreg.engine.data.feed import Feed
+
+# Compiling is slow by nature, and a debugger waits on purpose.
+_EXCUSED = (
+    *(str(Path(torch.__file__).parent / x) for x in ("_dynamo/convert_frame", "_inductor/compile")),
+    str(Path(os.__file__).with_name("bdb.py")),
+)
+_MAX_WORKERS = 8
+
+
+def frames_of(thread: int) -> list[tuple[FrameType, int]]:
+    """Outermost first."""
+    return list(traceback.walk_stack(sys._current_frames()[thread]))[::-1]  # noqa: SLF001 (documented)
+
+
+def format_stack(frames: list[tuple[FrameType, int]]) -> list[str]:
+    calls = traceback.StackSummary.extract(iter(frames[-40:]))
+    return [f"{x.filename}:{x.lineno} in {x.name}: {x.line}" for x in calls]
+
+
+def is_excused(frames: list[tuple[FrameType, int]]) -> bool:
+    return any(frame.f_code.co_filename.startswith(_EXCUSED) for frame, _ in frames)
+
+
+def describe_reading(feed: Feed | None, frames: list[tuple[FrameType, int]]) -> dict[int, str]:
+    """A sentence for each sample that is being read, by its index."""
+    if feed is not None and (busy := feed.readers.busy()):
+        who = {pid: f"Worker {number} (pid {pid})" for number, pid in enumerate(feed.readers.pids)}
+        who[os.getpid()] = "The main process"
+        return {
+            index: f"{who[pid]} is reading sample {describe_sample(feed.data, index)}."
+            for pid, index in busy.items()
+        }
+    if found := sample_in(frame for frame, _ in frames):
+        return {found[1]: f"The main process is reading sample {describe_sample(*found)}."}
+    return {}
+
+
+class WorkerStacks:
+    """Forked workers, of any loader, inherit a handler that writes their stacks to one file.
+
+    Its signal is one that any other process ignores.
+    """
+
+    def __init__(self, *, can_use_signal: bool) -> None:
+        self._file = tempfile.TemporaryFile("a+b") if can_use_signal else None  # noqa: SIM115
+        if self._file is not None:
+            faulthandler.register(signal.SIGURG, self._file)
+
+    def close(self) -> None:
+        if self._file is not None:
+            faulthandler.unregister(signal.SIGURG)
+            self._file.close()
+
+    def collect(self) -> Mapping[int, list[str]]:
+        """Of the workers that are not idle, by process id, outermost call first."""
+        stacks = {}
+        for child in multiprocessing.active_children()[:_MAX_WORKERS] if self._file else ():
+            assert self._file is not None and child.pid is not None
+            start = os.fstat(self._file.fileno()).st_size
+            os.kill(child.pid, signal.SIGURG)
+            time.sleep(0.05)
+            text = os.pread(self._file.fileno(), 1 << 16, start).decode(errors="replace")
+            for thread in text.split("\n\n"):
+                calls = re.findall(r'File "(.*)", line (\d+) in (.*)', thread)[::-1]
+                if any(file.endswith("_utils/fetch.py") for file, _, _ in calls):
+                    stacks[child.pid] = [f"{file}:{line} in {name}" for file, line, name in calls]
+        return stacks

@@ -1,0 +1,115 @@
+"""Watching this process: for a hang, and for a signal that it cannot act on."""
+
+from __future__ import annotations
+
+import signal
+import sys
+import threading
+import time
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from typing import Any
+
+from hookreg.core.incident import Incident
+from hookreg.core.log import log
+from hookreg.core.sections import CHECKPOINT
+from hookreg.core.task import Task
+from hookreg.diagnose.lines import users_calls
+from hookreg.engine import outcome
+from hookreg.engine.data.feed import Feed
+from hookreg.engine.parallel.ddp import DdpConfig
+from hookreg.engine.signals import SignalWatch, is_unhandled
+from hookreg.engine.watchdog.hangs import (
+    WorkerStacks,
+    describe_reading,
+    format_stack,
+    frames_of,
+    is_excused,
+)
+
+_SIGNAL_SECONDS = 5  # without progress after a signal, before the run says what it is waiting for
+_CTRL_C_SECONDS = 1.5  # that the main thread has to answer a second Ctrl-C itself
+
+
+class LocalWatch:
+    def __init__(self, task: Task, signals: SignalWatch, feeds: Mapping[str, Feed]) -> None:
+        self.task, self._signals, self._feeds = task, signals, feeds
+        self.timeout = task.settings[DdpConfig].stall_timeout
+        self.thread = threading.get_ident()
+        self.is_saving: Callable[[], bool] = bool  # in the background
+        self.workers = WorkerStacks(can_use_signal=is_unhandled("SIGURG"))
+        self._progress: object = None
+        self._since = time.monotonic()
+        self._said: set[str] = set()  # of this hang
+        self._second_ctrl_c: float | None = None
+
+    def idle_seconds(self) -> float:
+        """For how long the run has been at the same place. Each call takes a look."""
+        task, feed = self.task, self._feeds.get(self.task.phase)
+        reading = feed.readers.busy() if feed and task.sections.current == "data" else None
+        progress = task.phase_idx, task.batches, task.sections.place, task.sections.waiting_at
+        if (progress, reading) != self._progress:
+            self._progress, self._since, self._said = (progress, reading), time.monotonic(), set()
+        return time.monotonic() - self._since
+
+    def is_stalled(self) -> bool:
+        is_late = self.idle_seconds() >= self.timeout and self.task.sections.place != CHECKPOINT
+        return is_late and not is_excused(frames_of(self.thread))
+
+    def is_news(self, topic: str) -> bool:
+        """True once for each hang."""
+        is_new = topic not in self._said
+        self._said.add(topic)
+        return is_new
+
+    def whereabouts(self) -> tuple[list[str], dict[str, Any]]:
+        """Lines on where the time is going, and the incident's fields for that."""
+        frames, sections = frames_of(self.thread), self.task.sections
+        is_loading = sections.current == "data" and sections.detail is None
+        reading = describe_reading(self._feeds.get(self.task.phase), frames) if is_loading else {}
+        lines, stack = list(reading.values())[:4], format_stack(frames)
+        workers = self.workers.collect() if is_loading else {}
+        for pid, calls in list(workers.items())[:2]:
+            lines += [f"The worker with pid {pid} is at:", *(f"  {x}" for x in users_calls(calls))]
+        if not workers:
+            lines += ["Its innermost calls:", *(f"  {call}" for call in users_calls(stack))]
+        details = {"places": [sections.place], "stacks": [stack], "worker_stacks": workers}
+        return lines, {"samples": list(reading) or None, "details": details}
+
+    def warn_of_stall(self, others: list[str]) -> None:
+        lines, fields = self.whereabouts()
+        headline = f"no progress for {self.timeout:g} s (DDP.stall_timeout), in {self.task.sections.place}."
+        advice = "The run goes on waiting. If this is meant to take so long, raise that timeout."
+        message = "\n".join([headline, *others, *lines, advice])
+        with suppress(OSError):
+            outcome.IncidentLog(self.task).record(
+                Incident("stall", message, **fields).placed(self.task)
+            )
+
+    def status_to_leave_with(self) -> int | None:
+        """Not None if a signal has come that the main thread will not act on."""
+        heard, idle = self._signals.heard(), self.idle_seconds()
+        if not heard or self.is_saving() or self.task.sections.place == CHECKPOINT:
+            return None
+        name, place = heard[0].name, self.task.sections.place
+        if signal.SIGINT in heard[1:] and not hasattr(sys, "ps1"):
+            self._second_ctrl_c = self._second_ctrl_c or time.monotonic()
+            if min(idle, time.monotonic() - self._second_ctrl_c) > _CTRL_C_SECONDS:
+                return self._leave(
+                    signal.SIGINT, f"A second Ctrl-C, and the run is stuck in {place}."
+                )
+        if idle >= min(_SIGNAL_SECONDS, self.timeout / 2) and self.is_news("signal"):
+            log.warning(
+                "Got %s, but the run has been in %s for %.0f s and cannot save there. It saves when "
+                "this step ends, and leaves without saving after %g s (DDP.stall_timeout), or at a "
+                "second Ctrl-C.",
+                *(name, place, idle, self.timeout),
+            )
+        if self.is_stalled() and not hasattr(sys, "ps1"):
+            return self._leave(heard[0], f"Got {name}, and the run has stalled in {place}.")
+        return None
+
+    def _leave(self, number: int, why: str) -> int:
+        log.error("%s Leaving without saving.", why)
+        outcome.record(self.task, error=SystemExit(128 + number))
+        return 128 + number

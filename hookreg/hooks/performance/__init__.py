@@ -1,0 +1,1 @@
+"""Hooks that notice a run that is slower than it need be."""
