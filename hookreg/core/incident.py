@@ -53,14 +53,19 @@ class Incident:
             del fields["details"]
         return {name: value for name, value in fields.items() if value is not None}
 
-    def __str__(self) -> str:
-        if self.iteration is None:
-            return f"{self.kind}: {self.message}"
+    @property
+    def place(self) -> str:
         if self.train_phase_idx is None or self.train_phase_idx < 0:
             phase = "test phase" if self.phase == "test" else "before training"
         elif self.phase == "test":
             phase = f"test after train phase {self.train_phase_idx}"
         else:
             phase = f"train phase {self.train_phase_idx}"
-        place = f"iteration {self.iteration} ({phase}, rank {self.rank})"
-        return f"{_OUTCOMES[self.action]} at {place}, {self.kind}: {self.message}"
+        return f"iteration {self.iteration} ({phase}, rank {self.rank})"
+
+    def __str__(self) -> str:
+        if self.iteration is None:
+            return f"{self.kind}: {self.message}"
+        if self.kind == "exception" and self.place in self.message:
+            return self.message
+        return f"{_OUTCOMES[self.action]} at {self.place}, {self.kind}: {self.message}"

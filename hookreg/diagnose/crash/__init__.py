@@ -1,0 +1,94 @@
+"""Explaining an exception: where it arose, on which samples, and what to do."""
+
+from __future__ import annotations
+
+import linecache
+from contextlib import suppress
+
+from hookreg.core.errors import first_line
+from hookreg.core.incident import Incident
+from hookreg.core.log import log
+from hookreg.diagnose.crash import autograd, data, memory, tensors
+from hookreg.diagnose.crash.scene import Crash, Explainer, describe
+from hookreg.diagnose.crash.second_run import OutOfTime, find_rows, reproduce
+
+# The first that has something to say is the cause. For these, no batch is run again.
+_AT_ONCE: tuple[Explainer, ...] = (
+    data.killed_worker,
+    memory.out_of_memory,
+    tensors.device_assert,
+    data.unreadable_sample,
+    data.odd_sample,
+)
+_AFTER_A_SECOND_RUN: tuple[Explainer, ...] = (
+    tensors.label_out_of_range,
+    tensors.too_long,
+    tensors.index_out_of_range,
+    tensors.short_batch,
+    autograd.written_in_place,
+    autograd.freed_graph,
+    autograd.no_gradient,
+    tensors.devices,
+    tensors.dtypes,
+    tensors.shapes,
+)
+_STAGES = {
+    "data": "reading the data",
+    "forward": "the forward pass",
+    "loss": "the loss",
+    "meters": "a meter",
+    "backward": "the backward pass",
+    "optimizer": "the optimizer's step",
+    "loop": "your loop",
+}
+
+
+def explain_crash(crash: Crash, cause: str | None = None) -> Incident:
+    """`cause` is one that a guard has found already. If explaining fails, the general part is left."""
+    lines = [cause] if cause else None
+    try:
+        lines = lines or _first(_AT_ONCE, crash)
+        if lines is None and crash.can_run_again:
+            reproduce(crash)
+            find_rows(crash)
+        if not (lines := lines or _first(_AFTER_A_SECOND_RUN, crash)):
+            autograd.failing_node(crash)
+    except (Exception, OutOfTime) as failure:
+        log.debug("The crash could not be explained further: %.300r", failure)
+    incident = Incident("exception", "", "stop", module=crash.module_name).placed(crash.task)
+    incident.rows, incident.samples = crash.rows or None, crash.samples or None
+    incident.details = {"type": type(crash.error).__name__, "stage": crash.stage}
+    headline = f"Crashed at {incident.place} in {_STAGES[crash.stage]}"
+    general = []
+    with suppress(Exception):
+        general = _general_part(crash)
+    if crash.line is not None:
+        incident.details["line"] = crash.line
+    if crash.batch is not None and len(crash.task.step_batches) > 1:
+        incident.details["batch"] = crash.position
+    incident.message = "\n".join([f"{headline}.", first_line(crash.error), *general, *(lines or ())])
+    return incident
+
+
+def _first(explainers: tuple[Explainer, ...], crash: Crash) -> list[str] | None:
+    for explainer in explainers:
+        try:
+            if lines := explainer(crash):
+                return lines
+        except Exception as failure:
+            log.debug("The explainer %s failed: %.300r", explainer.__name__, failure)
+    return None
+
+
+def _general_part(crash: Crash) -> list[str]:
+    lines = []
+    if crash.module is not None:
+        given = f", which was given {describe(crash.inputs)}" if crash.inputs else ""
+        lines.append(f"In {crash.module_label}{given}.")
+    elif crash.stage in ("loss", "meters") and crash.batch is not None and crash.batch.target is not None:
+        output, target = describe(crash.batch.model_output), describe(crash.batch.target)
+        lines.append(f"It was given the output {output} and the target {target}.")
+    if crash.line is not None:
+        file, _, number = crash.line.rpartition(":")
+        lines.append(f"At {crash.line}: {linecache.getline(file, int(number)).strip():.200}".rstrip(": "))
+    return lines + crash.remarks
