@@ -69,6 +69,8 @@ class Hook:
     reads_checkpoints: ClassVar[bool] = True
     # Provisional: globs of the files that it writes in the run folder. A new run sets those aside.
     output_files: Sequence[str] = ()
+    # Provisional: it takes part in every evaluation of a closure, even if it left the first alone.
+    repeats_in_closure: bool = False
     # Provisional: the config leaves the hook off in a run with no GPU.
     needs_gpu: ClassVar[bool] = False
     # Provisional: if set, `state_dict` is the same on all ranks, and is saved once under this name

@@ -35,8 +35,6 @@ class Host:
     owns_run: bool = False
     # Events that it cannot fire, each with the reason.
     missing_events: Mapping[str, str] = field(default_factory=dict)
-    # Its own code reads the gradients, so the backward pass runs even for a step that is skipped.
-    reads_gradients: bool = False
 
 
 RUNNER = Host("hookreg.run", owns_run=True)

@@ -83,6 +83,13 @@ class Task:
     services: Services = _view("services")
     can_rerun_loss = True  # False where a second run of a step has only the value of its loss
 
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        # A default in the subclass, such as `iteration = 0`, must not hide the run's value.
+        for name in Task.__annotations__:
+            if not isinstance(getattr(cls, name), property):
+                setattr(cls, name, getattr(Task, name))
+
     def __init__(
         self,
         *,

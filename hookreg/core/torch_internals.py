@@ -145,6 +145,10 @@ class Reducer:
         reduced = {parameter for bucket in buckets for parameter in bucket.parameters()}
         return [parameter for parameter in self._ddp.parameters() if parameter in reduced]
 
+    def ignored_parameters(self) -> list[nn.Parameter]:
+        named = self._ddp.module.named_parameters()
+        return [parameter for name, parameter in named if name in self._ddp.parameters_to_ignore]
+
     def broadcast_buffers_in_forward(self, enabled: bool) -> None:
         self._ddp.require_forward_param_sync = enabled
 

@@ -91,7 +91,6 @@ class LightningTask(HostedTask):
     host = Host(
         "Lightning",
         missing_events={"on_forward": "training_step does not show the model's output"},
-        reads_gradients=True,
     )
 
     def forward(self, batch: Any) -> None:

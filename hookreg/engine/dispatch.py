@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from hookreg.core.errors import ConfigError
@@ -13,6 +12,7 @@ from hookreg.core.log import log
 from hookreg.core.ordering import order_hooks
 from hookreg.core.portable import portable
 from hookreg.core.task import Task
+from hookreg.engine import closure
 
 _MODIFY = Stage.MODIFY  # looking up an enum's member takes longer than many a hook
 
@@ -39,7 +39,10 @@ class Dispatcher:
 
     def _handler(self, hook: Hook, event: str) -> Any:
         is_active = self.task.rank == 0 or not hook.primary_only
-        return getattr(hook if is_active else Hook(), event)
+        handler = getattr(hook if is_active else Hook(), event)
+        if event in closure.EVENTS and self.task.run_state.optimization.needs_closure:
+            return closure.repeated_if_it_modifies(hook, handler)
+        return handler
 
     def handling(self, event: str) -> list[Hook]:
         return [hook for hook in self.plan if handles(hook, event)]
@@ -92,19 +95,6 @@ class Dispatcher:
                 handler(self.task, error)
             except (Exception, SystemExit):
                 log.exception("The hook %s failed in on_exception.", hook.name)
-
-    @contextmanager
-    def modifiers_only(self) -> Iterator[None]:
-        """For a further evaluation of a step. Hooks that check or report have seen the first."""
-        everyone = self._handlers
-        self._handlers = everyone | {
-            event: [x for x in everyone[event] if x[0].stage in (Stage.PREPARE, Stage.MODIFY)]
-            for event in ("on_forward", "on_backward")
-        }
-        try:
-            yield
-        finally:
-            self._handlers = everyone
 
     def states(self, *, shared: bool) -> dict[str, Any]:
         """By name: of the hooks that have a `checkpoint_entry`, or else of the rest."""

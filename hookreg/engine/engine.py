@@ -157,10 +157,11 @@ class Engine:
         if (reason := self.control.stop_reason) is not None:
             level = logging.INFO if self.host.owns_run else logging.WARNING
             log.log(level, "Stopped at iteration %d: %s", self.task.iteration, reason)
-        self.save_if_unsaved()
-        self.checkpointer.wait()
+        if self.host.owns_run:  # whose hooks are promised the file
+            self.save_if_unsaved()
+            self.checkpointer.wait()
         self._fire("on_end")
-        self.safe_point()
+        self.save_if_unsaved()
         for problem in filter(None, self.parallelism.gather(self._folder.lost)):
             self.checkpointer.save()
             raise ConfigError(problem)
@@ -248,7 +249,8 @@ class Engine:
             self.checkpointer.wait()
         self._fire(event)
 
-    def end_phase(self) -> None:
+    def end_phase(self, *, can_save: bool = True) -> None:
+        """Without `can_save`, a checkpoint that is due now is written after `on_end`."""
         task, state, parallelism = self.task, self.state, self.parallelism
         state.sections.enter(OTHER)
         if state.step.is_open:  # the host has dropped its batches
@@ -267,7 +269,7 @@ class Engine:
             self.optimization.step_plateau_scheduler(state.metrics["loss"])
         # One dict for the length of this event: what hooks log now is among the phase's results.
         state.logged = state.metrics = state.metrics | state.logged
-        self.checkpointer.can_save = True
+        self.checkpointer.can_save = can_save
         self._fire_between_phases("on_phase_end")
         state.logged = {}
         state.phase.leave_eval(task.device)
@@ -328,8 +330,8 @@ class Engine:
         """`divided_by` is what the host has divided the batch's mean loss by."""
         step = self.state.step
         self.state.sections.enter("backward")
-        # Other ranks wait for this one's gradients, and a loss may have collectives of its own.
-        if not step.vetoes or self.parallelism.is_distributed or self.host.reads_gradients:
+        # Even in a vetoed step, other ranks wait for gradients, and a host's own code may read them.
+        if not step.vetoes or self.parallelism.is_distributed or not self.host.owns_run:
             if weight := step.last_batch.weight:
                 loss = self.optimization.scale(loss, weight * divided_by, step.expected_weight)
             self.parallelism.backward(loss, step, self.control.take_flags)
@@ -405,13 +407,12 @@ class Engine:
                 return known.pop()
             self.optimization.zero_grad()
             last_batch, mean = step.last_batch, 0.0
-            with self.hooks.modifiers_only():
-                for batch in (batch for batch in step.batches if batch.weight):
-                    self.backward(loss := evaluate(copy.copy(batch)))
-                    mean += loss.item() * batch.weight / step.weight
-                self.optimization.unscale()
-                step.last_batch = last_batch
-                self.hooks.fire_backward(lambda _: False)
+            for batch in (batch for batch in step.batches if batch.weight):
+                self.backward(loss := evaluate(copy.copy(batch)))
+                mean += loss.item() * batch.weight / step.weight
+            self.optimization.unscale()
+            step.last_batch = last_batch
+            self.hooks.fire_backward(lambda _: False)
             self.state.sections.enter("optimizer")
             return mean
 

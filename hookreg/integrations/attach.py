@@ -148,7 +148,7 @@ class Attachment:
                     else:
                         self._restore_statistics()
                     if self.task.batches:
-                        engine.end_phase()
+                        engine.end_phase(can_save=False)
                     engine.finish()
         finally:
             self._detach()

@@ -1,7 +1,7 @@
 """An optimizer that evaluates a step many times takes the same way through it each time."""
 
 import torch
-from support import assert_identical, hook, make_data, train
+from support import assert_identical, hook, make_data, make_task, train
 from torch import nn
 from torch.nn import functional as F
 from torch.utils.data import DataLoader
@@ -32,10 +32,17 @@ def test_hooks_that_modify_take_part_in_every_evaluation_and_the_rest_in_the_fir
         task.last_batch.model_output = 2 * task.last_batch.model_output
 
     seen = []
-    watch = hook("watch", stage=hookreg.Stage.REPORT, on_forward=seen.append)
+    watch = hook("watch", on_forward=seen.append, on_backward=seen.append)
     hooked = lbfgs(hooks=[hook(on_forward=double), watch])
     assert_identical(hooked, lbfgs(loss=lambda x, y: F.cross_entropy(2 * x, y), folder="plain"))
-    assert len(seen) == 12
+    assert len(seen) == 24
+
+
+def test_such_an_optimizer_may_be_set_on_the_task():
+    task = make_task(model=(model := net()))
+    task.optimizer = torch.optim.LBFGS(model.parameters(), lr=0.1, max_iter=4)
+    hookreg.run(task)
+    assert_identical(model, lbfgs(folder="given"))
 
 
 def test_the_batch_is_whole_each_time():

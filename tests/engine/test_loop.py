@@ -444,3 +444,10 @@ def test_a_plateau_scheduler_that_would_maximise_the_loss_is_refused():
     scheduler = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer, mode="max")
     with pytest.raises(hookreg.ConfigError, match="Give it mode='min'"):
         train(model=model, optimizer=optimizer, scheduler=scheduler)
+
+
+def test_a_subclasss_default_does_not_hide_a_counter():
+    class Declaring(hookreg.Task):
+        iteration: int = 0
+
+    assert train(task_class=Declaring).iteration == 12

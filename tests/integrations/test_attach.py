@@ -396,3 +396,15 @@ def test_a_nan_in_the_first_step_of_a_static_graph_is_skipped_by_all():
         return loop(model, SKIP, data=marked_data(*[1] * rank, value=math.nan)).task.updates
 
     assert on_ranks(2, run) == [5, 5]
+
+
+def test_a_skipped_step_still_gives_the_loop_its_inputs_gradients():
+    x = torch.full((4, 4), math.nan, requires_grad=True)
+    with attach(model := make_net(), SKIP) as run:
+        run.step(model(x).mean())
+    assert run.skipped and x.grad is not None
+
+
+def test_the_last_checkpoint_has_what_a_hook_does_in_on_end():
+    loop(make_net(), hooks=[hook(on_end=lambda task: task.model[4].bias.data.fill_(7))])
+    assert load(checkpoints()[-1])["model"]["4.bias"].tolist() == [7, 7, 7]

@@ -52,9 +52,12 @@ class Optimization:
         self.loss_scale: float | None = None
         self.lr: float | None = None  # of the latest step
         self.parameters: NamedParameters = []
-        closure = inspect.signature(optimizer.step).parameters.get("closure")
-        self.needs_closure = closure is not None and closure.default is closure.empty
         self._groups_listed = -1
+
+    @property
+    def needs_closure(self) -> bool:
+        closure = inspect.signature(self.optimizer.step).parameters.get("closure")
+        return closure is not None and closure.default is closure.empty
 
     def list_parameters(self, model: nn.Module, loss: object) -> None:
         """Name the model's parameters, the loss's, and any others that the optimizer has."""

@@ -22,6 +22,7 @@ class Step:
     vetoes = 0  # requests to skip it, roll back or stop
     rollback: Incident | None = None
     grad_norms: dict[str, float] | None = None
+    modifiers: tuple[object, ...] = ()  # hooks that a closure has to call again
     seconds = 0.0
     # To undo it, beside the model's buffers: the batches done, the meters, and the random state.
     before: tuple[int, dict[str, Any], dict[str, Any] | None]

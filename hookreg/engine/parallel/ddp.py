@@ -56,6 +56,7 @@ class DataParallel(Parallelism):
         self._gradient_group = dist.new_group(timeout=timeout)
         self._averaged_over = task.world_size  # 1 if gradients are summed
         self._patches = ExitStack()
+        self._merged = self._patches.enter_context(ExitStack())
         self._receive: Callable[[], Exchange] | None = None
         self.batches_before = 0  # of this rank, in this epoch
 
@@ -123,7 +124,8 @@ class DataParallel(Parallelism):
         return self.step_weight / self._averaged_over
 
     def backward(self, loss: Tensor, step: Step, take_flags: TakeFlags) -> None:
-        if step.last_batch.weight:
+        # Zeros for a vetoed step too: a communication hook may keep what it is given.
+        if step.last_batch.weight and not step.vetoes:
             loss.backward()
             return
         # The loss may have collectives in its backward pass, but its gradients must not count.
@@ -174,7 +176,8 @@ class DataParallel(Parallelism):
     def prepare_meters(self, meters: Mapping[str, Meter]) -> None:
         for name, meter in meters.items():
             keep_local(name, meter, self._patches)
+        self._merged.close()
 
     def combine_meters(self, meters: Mapping[str, Meter]) -> None:
         for meter in meters.values():
-            combine(meter, self.gather, self.task.device)
+            combine(meter, self.gather, self.task.device, self._merged)

@@ -18,6 +18,7 @@ from hookreg.core import torch_internals
 from hookreg.core.buffers import buffer_slots
 from hookreg.core.errors import some
 from hookreg.core.incident import Incident
+from hookreg.core.log import log
 from hookreg.core.modules import wrappers
 from hookreg.core.state.step import Step
 from hookreg.core.task import Task
@@ -42,6 +43,7 @@ class ManagedDataParallel(DataParallel):
         self._wrapping = self._patches.enter_context(ExitStack())
         self._wrapped: list[nn.Parameter] | None = None  # what was trainable then
         self._inside: list[nn.Parameter] = []  # what the reducer reduces
+        self._ignored: list[nn.Parameter] = []  # what the user has told it to leave alone
         self._outside: list[nn.Parameter] = []
         self._buffer_slots = buffer_slots(task.base_model)
         self._unused: tuple[str, ...] = ()
@@ -49,16 +51,16 @@ class ManagedDataParallel(DataParallel):
     def wrap_model(self) -> None:
         trainable, wrapped = self._trainable(), self._wrapped or ()
         if len(trainable) != len(wrapped) or not all(map(operator.is_, trainable, wrapped)):
+            self.task.sections.waiting_at = SyncPoint.BEFORE_STEP
             if self._users_ddp is None or self._wrapped is None:
                 self._wrap()
-            self._wrapped, inside = trainable, set(self._inside)
+            self._wrapped, inside = trainable, {*self._inside, *self._ignored}
             self._outside = [p for p in trainable if p not in inside]  # such as the loss's
             for parameter in self._outside:
                 dist.broadcast(parameter.data, 0, self._gradient_group)
             self._buffer_slots = buffer_slots(self.task.base_model)
             self.broadcast_buffers()
-        if self._inside:
-            self._reducer.rebuild_buckets()
+            self.task.sections.waiting_at = 0
 
     def _wrap(self) -> None:
         """DDP's parameters are fixed, so our own is built anew when a hook freezes or thaws any."""
@@ -68,6 +70,10 @@ class ManagedDataParallel(DataParallel):
             self._reducer = torch_internals.Reducer(ddp)
             self._inside = self._reducer.parameters()
             self._wrapping.callback(self._reducer.broadcast_buffers_in_forward, True)
+            self._ignored = self._reducer.ignored_parameters()
+            if not ddp.broadcast_buffers and next(ddp.buffers(), None) is not None:
+                why = "a checkpoint holds one set of them"
+                log.warning("Notice: ranks share buffers despite broadcast_buffers=False: %s.", why)
         elif not self._inside:
             return
         else:
@@ -87,7 +93,7 @@ class ManagedDataParallel(DataParallel):
             self._backward_zeros(self._inside, prepare=True)
             if self._reducer.awaits_static_graph:
                 self._reducer.finish_static_graph()
-            self.task.sections.waiting_at = 0
+            self._reducer.rebuild_buckets()
             self.task.run_state.optimization.zero_grad()
 
     def _sum_bucket(self, _state: object, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:
@@ -162,7 +168,11 @@ class ManagedDataParallel(DataParallel):
         ranks, self._unused = self._receive_with_gradients(), ()
         # As DDP does, but from a rank that had data, and after backward, so that all save alike.
         counts = [load.batches for load in ranks.loads]
+        self.task.sections.waiting_at = SyncPoint.WITH_GRADIENTS
         self.broadcast_buffers(counts.index(max(counts)))
+        if self._inside:  # or the next call of the wrapper would, which may be one rank's alone
+            self._reducer.rebuild_buckets()
+        self.task.sections.waiting_at = 0
         weight, flags, _ = self._weigh(step, ranks)
         has_unused = weight and any(each.unused for each in flags)
         return weight, flags, self._drop_unused(step, ranks) if has_unused else []

@@ -30,12 +30,17 @@ def keep_local(name: str, meter: Any, patches: ExitStack) -> None:
             part.distributed_available_fn = _never
 
 
-def combine(meter: Any, gather: Callable[[Any], list[Any]], device: torch.device) -> None:
+def combine(
+    meter: Any, gather: Callable[[Any], list[Any]], device: torch.device, undo: ExitStack
+) -> None:
+    """`undo` gives a metric that syncs by itself its own share back, or it would count twice."""
+
     def gathered(state: Any) -> list[Any]:
         return [to_device(each, device) for each in gather(to_device(state, rng.CPU))]
 
     if parts := _torchmetrics(meter):
         for part, *states in zip(parts, *gathered([p.metric_state for p in parts]), strict=True):
+            undo.callback(vars(part).update, part.metric_state)
             for name, reduce in part._reductions.items():  # noqa: SLF001 (torchmetrics')
                 setattr(part, name, _reduced([state[name] for state in states], reduce))
             vars(part).update(_computed=None, _update_count=max(part.update_count, 1))

@@ -19,6 +19,7 @@ from hookreg.core.task import Task
 @register_hook("grad_clip")
 class GradClip(Hook):
     after = ("freeze_params",)  # a gradient that is about to be dropped must not count
+    repeats_in_closure = True
     config_switch = Switch("MODEL.GRAD_CLIP.USE_GRAD_CLIP", default=False)
     config_keys: ClassVar[Mapping[str, str]] = {
         "max_norm": "MODEL.GRAD_CLIP.MAX_NORM",

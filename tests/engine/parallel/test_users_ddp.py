@@ -1,9 +1,11 @@
 """A model that arrives in DistributedDataParallel keeps its wrapper."""
 
+import math
+
 import pytest
 import torch
 import torchmetrics
-from faults import incidents
+from faults import incidents, marked_data
 from hosts import on
 from ranks import batches_of, exact_net, stream
 from support import Crash, assert_identical, crash_at, hook, make_data, make_net, train
@@ -116,3 +118,49 @@ def test_a_meter_is_left_as_it_was_given():
         return meter.compute().item()
 
     assert on(2, job) == [0.5, 0.5]
+
+
+def test_a_meter_that_syncs_by_itself_counts_each_sample_once_after_the_run():
+    class Count(torchmetrics.SumMetric):
+        def update(self, output, target):
+            super().update(len(target))
+
+    def job(_):
+        train(meters={"count": (meter := Count(compute_with_cache=False))})
+        return meter.compute().item()
+
+    assert on(2, job) == [24, 24]
+
+
+def test_one_rank_may_call_the_wrapper_alone_after_the_first_step():
+    def job(_):
+        peek = hook(primary_only=True, on_update=lambda task: task.model(task.last_batch.sample[0]))
+        overrides = "CHECKPOINT.CHECKPOINT_ITER_FREQUENCY=1", "DDP.stall_timeout=20"
+        return train(*overrides, model=DistributedDataParallel(make_net()), hooks=[peek]).updates
+
+    assert on(2, job) == [6, 6]
+
+
+def test_a_skipped_nan_never_reaches_the_communication_hook():
+    def job(rank):
+        def check(group, bucket):
+            finite.append(bool(bucket.buffer().isfinite().all()))
+            return allreduce_hook(group, bucket)
+
+        finite, model = [], DistributedDataParallel(make_net())
+        model.register_comm_hook(None, check)
+        data = marked_data(9, value=math.nan)
+        return train("HOOKS.NAN.ACTION=skip", model=model, train_data=data).updates, all(finite)
+
+    assert on(2, job) == [(4, True)] * 2
+
+
+def test_a_parameter_that_it_ignores_stays_each_ranks_own():
+    def job(rank):
+        net = make_net()
+        net[4].bias.data += 10 * rank
+        DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(net, ["4.bias"])
+        train("DDP.fingerprint_frequency=null", model=DistributedDataParallel(net))
+        return round(net[4].bias.mean().item() / 10)
+
+    assert on(2, job) == [0, 1]

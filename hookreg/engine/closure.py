@@ -1,0 +1,43 @@
+"""Which hooks take part when an optimizer such as L-BFGS evaluates a step again.
+
+Those that changed the output or a gradient in the first evaluation do, or the optimizer would see
+another function each time. A hook that only looks still gets each event once.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from torch import Tensor
+
+from hookreg.core.batch import named_tensors
+from hookreg.core.hook import Hook
+from hookreg.core.task import Task
+
+EVENTS = ("on_forward", "on_backward")
+Handler = Callable[[Task], None]
+
+
+def repeated_if_it_modifies(hook: Hook, handler: Handler) -> Handler:
+    def call(task: Task) -> None:
+        step = task.run_state.step
+        if not step.is_open:
+            if hook.repeats_in_closure or handler in step.modifiers:
+                handler(task)
+            return
+        before = {name: tensor.detach().clone() for name, tensor in _results(task).items()}
+        handler(task)
+        after = _results(task)
+        if before.keys() != after.keys() or not all(_same(before[x], after[x]) for x in after):
+            step.modifiers = (*step.modifiers, handler)
+
+    return call
+
+
+def _results(task: Task) -> dict[str, Tensor]:
+    gradients = {name: parameter.grad for name, parameter in task.trained_parameters}
+    return dict(named_tensors([task.last_batch.model_output, gradients]))
+
+
+def _same(first: Tensor, second: Tensor) -> bool:
+    return first.to_dense().equal(second.detach().to_dense())
