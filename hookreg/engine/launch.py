@@ -11,6 +11,7 @@ from hookreg.engine.data import make_feeds
 from hookreg.engine.engine import Engine
 from hookreg.engine.loop import Runner
 from hookreg.engine.signals import SignalWatch
+from hookreg.engine.train_mode import set_train_mode
 from hookreg.engine.watchdog.thread import watching
 
 
@@ -18,9 +19,8 @@ def launch(task: Task, hooks: Sequence[Hook], save_config: Callable[[Task], None
     with SignalWatch() as signals, watching(task) as watchdog, ExitStack() as stack:
         engine = None
         try:
-            for root in task.root_modules():
-                if not root.training:  # as pretrained models arrive
-                    root.train()
+            for name, root in zip(("model", "loss"), task.root_modules(), strict=False):
+                task.notices += [x for x in set_train_mode(root, name) if x not in task.notices]
             feeds = {name: stack.enter_context(closing(x)) for name, x in make_feeds(task).items()}
             engine = Engine(task, hooks, save_config, feeds=feeds, signals=signals)
             Runner(engine, feeds, signals).run()
