@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from hookreg.core import torch_internals
 from hookreg.core.batch import named_tensors
 from hookreg.core.modules import MODULE_INTERNALS, plain_name
+from hookreg.core.quantization import fake_quantizes
 
 
 def buffer_slots(*roots: object) -> list[tuple[str, dict[str, Tensor | None], str]]:
@@ -23,6 +24,22 @@ def buffer_slots(*roots: object) -> list[tuple[str, dict[str, Tensor | None], st
         for prefix, module in root.named_modules()
         for key in list(torch_internals.buffer_dict(module).keys())
     ]
+
+
+def reset_statistics(module: nn.Module) -> None:
+    """For a lazy layer that has seen its first batch: back to the values that it was given."""
+    if hasattr(module, "reset_running_stats"):
+        module.reset_running_stats()  # type: ignore[operator]
+
+
+def _holds_tensors(module: nn.Module) -> bool:
+    """In plain attributes: a hidden state in a module of the user's own, or a pruned weight."""
+    is_users = not type(module).__module__.startswith("torch.")
+    return is_users or any(isinstance(value, Tensor) for value in vars(module).values())
+
+
+def _is_lazy(module: nn.Module) -> bool:
+    return any(map(nn.parameter.is_lazy, module.buffers(recurse=False)))
 
 
 def _form(tensor: Tensor) -> object:
@@ -38,9 +55,12 @@ class BufferSnapshot:
     def follow(self, *roots: object) -> None:
         """List their buffers anew, and forget what was taken."""
         self._slots = [(owner, key) for _, owner, key in buffer_slots(*roots)]
-        # Modules of the user's own also carry tensors, such as a hidden state, in plain attributes.
-        modules = (m for root in roots if isinstance(root, nn.Module) for m in root.modules())
-        self._attributes = [vars(m) for m in modules if not type(m).__module__.startswith("torch.")]
+        self._roots = roots
+        modules = [m for root in roots if isinstance(root, nn.Module) for m in root.modules()]
+        self._attributes = [vars(module) for module in modules if _holds_tensors(module)]
+        self._lazy = list(filter(_is_lazy, modules))
+        # Their observers learn from any batch, also from a test's.
+        self.change_in_eval_mode = any(map(fake_quantizes, modules))
         self._attributes_then: list[dict[str, Any]] = []
         self._bound: list[Tensor | None] = []
         self._tensors: list[Tensor] = []
@@ -52,7 +72,12 @@ class BufferSnapshot:
         self._attributes_then = list(map(dict.copy, self._attributes))
         if not self._slots:
             return
-        bound = [owner[name] for owner, name in self._slots]
+        try:
+            bound = [owner[name] for owner, name in self._slots]
+        except KeyError:  # one has been deleted
+            self.follow(*self._roots)
+            self.take()
+            return
         tensors = [t for t in bound if t is not None and not nn.parameter.is_lazy(t)]
         forms = list(map(_form, tensors))
         if forms == self._forms and None not in forms:
@@ -63,6 +88,7 @@ class BufferSnapshot:
                         [self._copies[n] for n in group], [tensors[n] for n in group]
                     )
         else:
+            self._lazy = list(filter(_is_lazy, self._lazy))
             self._copies = [tensor.detach().clone() for tensor in tensors]
             kinds = [(tensor.dtype, tensor.device) for tensor in tensors]
             self._groups = [[n for n, own in enumerate(kinds) if own == x] for x in set(kinds)]
@@ -70,6 +96,7 @@ class BufferSnapshot:
 
     @torch.no_grad()
     def restore(self) -> None:
+        self._reset_lazy()
         for tensor, copy in zip(self._tensors, self._copies, strict=True):
             if tensor.shape != copy.shape:
                 tensor.resize_as_(copy)
@@ -77,7 +104,8 @@ class BufferSnapshot:
             if tensor.layout != torch.strided or 0 not in tensor.stride():
                 tensor.copy_(copy)
         for (owner, name), bound in zip(self._slots, self._bound, strict=True):
-            owner[name] = bound
+            if name in owner:
+                owner[name] = bound
         self.restore_attributes()
 
     def restore_attributes(self) -> None:
@@ -93,18 +121,27 @@ class BufferSnapshot:
     @contextmanager
     def swapped_in(self) -> Iterator[None]:
         """Bind copies from the snapshot for a while. A write would spoil a pending backward."""
-        current = [owner[key] for owner, key in self._slots]
+        current = [owner.get(key) for owner, key in self._slots]
         copies = {
             id(tensor): x.clone() for tensor, x in zip(self._tensors, self._copies, strict=True)
         }
         for (owner, key), now, then in zip(
             self._slots, current, self._bound or current, strict=True
         ):
-            owner[key] = copies.get(
-                id(then), now if now is None or nn.parameter.is_lazy(now) else now.clone()
-            )
+            if key in owner:
+                owner[key] = copies.get(
+                    id(then), now if now is None or nn.parameter.is_lazy(now) else now.clone()
+                )
         try:
+            self._reset_lazy()
             yield
         finally:
             for (owner, key), now in zip(self._slots, current, strict=True):
-                owner[key] = now
+                if key in owner:
+                    owner[key] = now
+
+    def _reset_lazy(self) -> None:
+        """Layers that have taken their shape since had nothing to copy."""
+        for module in self._lazy:
+            if not _is_lazy(module):
+                reset_statistics(module)

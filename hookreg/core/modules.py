@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import re
+from functools import cache
+
 from torch import Tensor, nn
 from torch.nn.parallel import DataParallel, DistributedDataParallel
 
@@ -23,9 +26,15 @@ def unwrap(model: nn.Module) -> nn.Module:
     return wrappers(model)[-1]
 
 
+@cache
 def plain_name(name: str) -> str:
     """A state dict's key as it is without torch.compile, which may wrap any submodule."""
     return ".".join(part for part in name.split(".") if part != COMPILED_CHILD)
+
+
+def source_name(name: str) -> str:
+    """A parameter's name as it was before it was pruned or parametrized."""
+    return re.sub(r"parametrizations\.(\w+)\.original\d*$", r"\1", name.removesuffix("_orig"))
 
 
 def named_modules(model: nn.Module) -> dict[str, nn.Module]:

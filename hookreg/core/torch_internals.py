@@ -12,6 +12,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
+from torch.nn.utils.prune import BasePruningMethod
 from torch.optim import Optimizer
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
@@ -56,6 +57,17 @@ NormBase = nn.modules.batchnorm._NormBase
 def buffer_dict(module: nn.Module) -> dict[str, Tensor | None]:
     """The module's own, so a write rebinds the buffer. It includes those that are None."""
     return module._buffers
+
+
+def parameter_dict(module: nn.Module) -> dict[str, nn.Parameter | None]:
+    """The module's own, in the order of `parameters()`."""
+    return module._parameters
+
+
+def pruned_names(module: nn.Module) -> list[str]:
+    """Of the module's own tensors that torch.nn.utils.prune has masked."""
+    hooks = module._forward_pre_hooks.values()
+    return [hook._tensor_name for hook in hooks if isinstance(hook, BasePruningMethod)]
 
 
 def forward_hook_dicts(module: nn.Module) -> tuple[dict[int, Any], dict[int, Any]]:

@@ -9,6 +9,7 @@ from hosts import on
 from support import ROOT
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
+from torch.nn.utils import prune
 
 from hookreg.core import torch_internals as internals
 
@@ -158,3 +159,9 @@ def test_the_linter_refuses_a_private_name_in_any_other_module(line):
 
     assert "Private" in complaints("hookreg/engine/engine.py")
     assert "Private" not in complaints("hookreg/core/torch_internals.py")
+
+
+def test_parameter_dict_and_pruned_names():
+    layer = prune.identity(nn.Linear(2, 2), "weight")
+    assert list(internals.parameter_dict(layer)) == ["bias", "weight_orig"]
+    assert internals.pruned_names(layer) == ["weight"]

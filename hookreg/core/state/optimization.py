@@ -52,6 +52,9 @@ class Optimization:
         self.loss_scale: float | None = None
         self.lr: float | None = None  # of the latest step
         self.parameters: NamedParameters = []
+        # Those that the model has given up, as under weight_norm, and the optimizer still has.
+        self.replaced: set[nn.Parameter] = set()
+        self._owned: set[nn.Parameter] = set()
         closure = inspect.signature(optimizer.step).parameters.get("closure")
         self.needs_closure = closure is not None and closure.default is closure.empty
         self._groups_listed = -1
@@ -62,9 +65,12 @@ class Optimization:
         if isinstance(loss, nn.Module):
             for name, parameter in loss.named_parameters("loss"):
                 named.setdefault(parameter, name)
+        owned = set(named)
         for index, group in enumerate(self.optimizer.param_groups):
             for position, parameter in enumerate(group["params"]):
                 named.setdefault(parameter, f"param_groups[{index}][{position}]")
+        self.replaced = ((self.replaced | self._owned) - owned).intersection(named)
+        self._owned = owned
         self.parameters = [(name, parameter) for parameter, name in named.items()]
         self._groups_listed = len(self.optimizer.param_groups)
         self._step_optimizer = stepper(self.optimizer)
