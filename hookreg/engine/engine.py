@@ -31,6 +31,7 @@ from hookreg.core.sections import OTHER
 from hookreg.core.state import FromHooks
 from hookreg.core.state.phase import Phase, add_up
 from hookreg.core.state.step import Snapshot, Step
+from hookreg.core.structure import Structure, watching_registrations
 from hookreg.core.task import Task
 from hookreg.engine import outcome, run_folder
 from hookreg.engine.checkpoints.checkpointer import Checkpointer
@@ -73,11 +74,13 @@ class Engine:
             raise ConfigError(f"{name} needs a closure, and so hookreg.run and one rank.")
         parallelism.check_same_plan(self.hooks.plan)
         self.buffers = BufferSnapshot()
+        self._structure = Structure(*task.root_modules())
         self._survey_model()
         self._save_config: Callable[[Task], None] | None = save_config
         self._has_started = False
         self._step_began = 0.0
         with ExitStack() as resources:
+            resources.enter_context(watching_registrations())
             requested = state.folder or task.settings[CheckpointConfig].DIR
             state.folder = resources.enter_context(run_folder.opened(requested, task, parallelism))
             store = FileStore(state.folder)
@@ -269,9 +272,13 @@ class Engine:
         self._step_began = time.perf_counter()
 
     def take_snapshot(self) -> None:
-        """Before the model sees a train step's first batch."""
+        """Before the model sees a step's first batch."""
+        if self._structure.has_changed():
+            self._survey_model()
         if self.progress.train:
             self.parallelism.wrap_model()
+            self.buffers.take()
+        elif self.buffers.change_in_eval_mode:
             self.buffers.take()
 
     def begin_step(
@@ -368,6 +375,8 @@ class Engine:
             self.optimization.step(evaluate and self._closure(step, evaluate))
             self.hooks.fire("on_update")
             self.optimization.step_scheduler()
+        elif self.buffers.change_in_eval_mode:  # a test must teach the model nothing
+            self.buffers.restore()
         if commits:
             state.phase.add(step)
         state.sections.enter(OTHER)
@@ -447,3 +456,5 @@ class Engine:
         if self.progress.train:
             self.buffers.restore()
             self.optimization.zero_grad()
+        elif self.buffers.change_in_eval_mode:
+            self.buffers.restore()

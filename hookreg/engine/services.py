@@ -44,7 +44,8 @@ class HookServices:
         self.control.skip_step()
 
     def step_rewound(self) -> AbstractContextManager[None]:
-        if not self.task.train:  # a test step takes no snapshot, and in eval mode needs none
+        # A test step takes no snapshot if in eval mode it needs none.
+        if not (self.task.train or self.buffers.change_in_eval_mode):
             self.buffers.take()
         return rewound(self.task, self.buffers)
 
