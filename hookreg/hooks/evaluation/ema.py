@@ -11,14 +11,13 @@ from pydantic import Field, PositiveInt
 from torch import Tensor, nn
 
 from hookreg.core import rng
-from hookreg.core.averaging import frozen_copy, update_average
+from hookreg.core.averaged_model import AveragedModel, is_narrow
 from hookreg.core.batch import own_copy, to_device
-from hookreg.core.errors import ConfigError
 from hookreg.core.hook import Hook, Stage, Switch
 from hookreg.core.registry import register_hook
 from hookreg.core.task import Task
 from hookreg.core.torch_internals import tree_map_only
-from hookreg.core.weights import describe, load_weights, misfits, plain_state_dict
+from hookreg.core.weights import plain_state_dict
 
 Share = Annotated[float, Field(ge=0, le=1)]
 METERS_KEY = "HOOKS.EMA_MODEL.ENABLE_EMA_METERS"
@@ -27,6 +26,8 @@ METERS_KEY = "HOOKS.EMA_MODEL.ENABLE_EMA_METERS"
 @register_hook("ema")
 class Ema(Hook):
     stage = Stage.REPORT  # after any hook that changes the weights in `on_update`
+    optional_events = ("on_phase_start", "on_phase_end")
+    reads_checkpoints = False
     config_switch = (
         Switch(METERS_KEY, default=False),
         Switch("HOOKS.EMA_MODEL.SAVE_EMA_MODEL", default=False),
@@ -53,6 +54,7 @@ class Ema(Hook):
         self.on_host = device == "cpu"
         self.has_meters = meters
         self.model: nn.Module | None = None
+        self._average: AveragedModel | None = None
         self._meters: dict[str, Any] = {}
         self._restored: dict[str, Any] = {}
 
@@ -61,14 +63,9 @@ class Ema(Hook):
         return f"{self.name}_model"
 
     def on_start(self, task: Task) -> None:
-        if any(map(nn.parameter.is_lazy, task.base_model.parameters())):
-            raise ConfigError("EMA cannot copy a lazy layer. Run the model on a batch first.")
         self._device = rng.CPU if self.on_host else task.device
-        self.model = frozen_copy(task.base_model).to(self._device).eval()
-        # In 16 bits, a step of a ten-thousandth would round to nothing.
-        self._is_widened = any(map(_is_narrow, _tensors(self.model)))
-        if self._is_widened:
-            self.model.float()
+        self._average = AveragedModel(task.base_model, self._device)
+        self.model = self._average.model
         if self._restored:
             self.load_state_dict(self._restored)
         self._meters = copy.deepcopy(task.meters) if self.has_meters else {}
@@ -77,50 +74,58 @@ class Ema(Hook):
         if task.ema_model is None:
             task.ema_model, task.ema_meters = self.model, self._meters
 
+    def _follow(self) -> None:
+        if self._average is not None:
+            self._average.follow()
+
+    # Wherever a hook may have changed the model.
+    def on_phase_start(self, task: Task) -> None:
+        self._follow()
+
+    def on_step(self, task: Task) -> None:
+        self._follow()
+
+    def on_phase_end(self, task: Task) -> None:
+        self._follow()
+
     def on_loss_and_meter(self, task: Task) -> None:
+        assert self._average is not None
+        self._average.follow()  # a lazy layer now has its first values
         batch = task.last_batch
         if not self._meters or batch.is_filler or task.services.step_is_vetoed():
             return
-        assert self.model is not None
         sample = own_copy(batch.sample)
         if self._device != task.device:
             sample = to_device(sample, self._device)
-        if self._is_widened:
-            sample = tree_map_only(Tensor, lambda x: x.float() if _is_narrow(x) else x, sample)
+        if self._average.is_widened:
+            sample = tree_map_only(Tensor, lambda x: x.float() if is_narrow(x) else x, sample)
         live = task.model, task.base_model
-        task.model = task.base_model = self.model
+        task.model = task.base_model = self._average.model
+        if (buffers := self._average.buffers).change_in_eval_mode:
+            buffers.take()
         try:
             with torch.no_grad(), rng.preserved(task.device), task.autocast():
                 output = task.forward(sample)
         finally:
             task.model, task.base_model = live
+            if buffers.change_in_eval_mode:
+                buffers.restore()
         if self._device != task.device:
             output = to_device(output, task.device)
         task.update_meters(self._meters, output, batch.target)
 
     def on_update(self, task: Task) -> None:
         if task.updates % self.every == 0:
-            assert self.model is not None
+            assert self._average is not None
             done = task.updates / task.max_iteration if task.max_iteration else task.where
             decay = 0.0 if done < self.warmup else self.decay
-            update_average(_tensors(self.model), _tensors(task.base_model), decay)
+            self._average.update(decay)
 
     def state_dict(self) -> dict[str, Any]:
+        self._follow()
         return self._restored if self.model is None else plain_state_dict(self.model)
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._restored = state if self.model is None else {}
-        if self.model is not None:
-            if problems := misfits(self.model, state):
-                raise ConfigError(f"The averaged weights do not fit: {describe(problems)}.")
-            load_weights(self.model, state)
-
-
-def _tensors(model: nn.Module) -> list[Tensor]:
-    """Those that a checkpoint has. Any other buffer is a cache, and may change its shape."""
-    state = model.state_dict(keep_vars=True).values()
-    return list({id(value): value for value in state if isinstance(value, Tensor)}.values())
-
-
-def _is_narrow(tensor: Tensor) -> bool:
-    return tensor.dtype in (torch.float16, torch.bfloat16)
+        if self._average is not None:
+            self._average.load(state)
