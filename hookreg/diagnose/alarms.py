@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from hookreg.core.batch import named_tensors
 from hookreg.core.buffers import buffer_slots
@@ -15,7 +15,9 @@ from hookreg.core.errors import some
 from hookreg.core.finite import Health, health, is_plain, real_values
 from hookreg.core.gradients import norms
 from hookreg.core.incident import Incident
+from hookreg.core.quantization import is_unobserved, quantizer_buffers
 from hookreg.core.readings import Reading, Readings
+from hookreg.core.structure import Structure
 from hookreg.core.task import Task
 
 _Judge = Callable[[Reading, Any], Incident | None]
@@ -26,14 +28,24 @@ class Alarms:
 
     def __init__(self, readings: Readings, *roots: object) -> None:
         self._readings = readings
-        self._statistics = [
-            (name, owner, key)
-            for name, owner, key in buffer_slots(*roots)
-            if (buffer := owner[key]) is not None
-            and buffer.is_floating_point()
-            and health(buffer) is Health.FINITE
-        ]
+        self._roots, self._structure = roots, Structure(*roots)
+        self._sound: set[str] = set()
+        self._list_statistics()
         self._watched: list[tuple[Reading, _Judge, Any]] = []
+
+    def _list_statistics(self) -> None:
+        """The buffers that were finite or lazy when first seen, and those of quantizers."""
+        modules = (root for root in self._roots if isinstance(root, nn.Module))
+        self._of_quantizers = {name for root in modules for name in quantizer_buffers(root)}
+        self._statistics: list[tuple[str, dict[str, Tensor | None], str]] = []
+        for name, owner, key in buffer_slots(*self._roots):
+            if (buffer := owner[key]) is None or not buffer.is_floating_point():
+                continue
+            is_known = name in self._sound or name in self._of_quantizers
+            if is_known or health(buffer) is Health.FINITE:
+                self._sound.add(name)
+                if not nn.parameter.is_lazy(buffer):
+                    self._statistics.append((name, owner, key))
 
     def watch_output(self, output: Any) -> None:
         # The maximum carries a NaN, cannot overflow, and passes over a mask.
@@ -49,16 +61,18 @@ class Alarms:
         self._watched.append((numbers, _judge_loss, None))
 
     def watch_statistics(self) -> None:
+        if self._structure.has_changed():
+            self._list_statistics()
         if self._statistics:
             buffers = {
                 name: values
                 for name, owner, key in self._statistics
-                if (buffer := owner[key]) is not None
+                if (buffer := owner.get(key)) is not None
                 and (values := buffer if is_plain(buffer) else real_values(buffer)) is not None
             }
             with torch.no_grad():
                 reading = self._readings.later(norms(list(buffers.values())))
-            self._watched.append((reading, _judge_statistics, buffers))
+            self._watched.append((reading, _judge_statistics, (buffers, self._of_quantizers)))
 
     def clear(self) -> None:
         self._watched = []
@@ -84,10 +98,15 @@ def _judge_loss(numbers: Reading, _: None) -> Incident | None:
     return None if math.isfinite(loss) else Incident("nonfinite_loss", f"the loss is {loss}.")
 
 
-def _judge_statistics(sizes: Reading, buffers: dict[str, Tensor]) -> Incident | None:
+def _judge_statistics(
+    sizes: Reading, subject: tuple[dict[str, Tensor], set[str]]
+) -> Incident | None:
+    buffers, of_quantizers = subject
     for (name, buffer), norm in zip(buffers.items(), sizes, strict=True):
         # A norm can overflow on finite values.
         if not math.isfinite(norm) and health(buffer) is Health.BROKEN:
+            if name in of_quantizers and is_unobserved(name, buffer):
+                continue
             message = f"the running statistic {name} is not finite."
             return Incident("nonfinite_state", message, module=name.rpartition(".")[0])
     return None

@@ -8,6 +8,7 @@ from hookreg.core.errors import some
 from hookreg.core.finite import Health, health
 from hookreg.core.incident import Incident
 from hookreg.core.modules import named_buffers
+from hookreg.core.quantization import is_unobserved, quantizer_buffers
 from hookreg.core.task import Task
 
 
@@ -16,23 +17,36 @@ class FiniteStateCheck:
 
     def __init__(self, task: Task) -> None:
         self.task = task
-        self._masked = {n for n, p in task.trained_parameters if health(p) is Health.MASKED}
-        self._placeholders = {
-            n for n, b in named_buffers(task.base_model).items() if health(b) is Health.BROKEN
-        }
+        self._masked = {p for _, p in task.trained_parameters if health(p) is Health.MASKED}
+        buffers = named_buffers(task.base_model)
+        self._known = set(buffers)
+        self._placeholders = {n for n, b in buffers.items() if health(b) is Health.BROKEN}
+
+    def _broken_buffers(self) -> list[str]:
+        model = self.task.base_model
+        buffers = named_buffers(model)
+        broken = {name: b for name, b in buffers.items() if health(b) is Health.BROKEN}
+        # For one that was added during the run, this is the start.
+        added = broken.keys() - self._known
+        self._placeholders.update(name for name in added if broken[name].isinf().all())
+        self._known.update(buffers)
+        of_quantizers = quantizer_buffers(model) if broken else {}
+        return [
+            name
+            for name, buffer in broken.items()
+            if not (
+                is_unobserved(name, buffer) if name in of_quantizers else name in self._placeholders
+            )
+        ]
 
     def check(self) -> Incident | None:
         parameters = self.task.trained_parameters
         weights = [
             name
             for name, parameter in parameters
-            if health(parameter) not in (Health.FINITE, name in self._masked and Health.MASKED)
+            if health(parameter) not in (Health.FINITE, parameter in self._masked and Health.MASKED)
         ]
-        buffers = [
-            name
-            for name, buffer in named_buffers(self.task.base_model).items()
-            if name not in self._placeholders and health(buffer) is Health.BROKEN
-        ]
+        buffers = self._broken_buffers()
         states = {
             f"the optimizer's {key} for {name}": name
             for name, parameter in parameters

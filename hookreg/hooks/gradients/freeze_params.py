@@ -10,6 +10,7 @@ from pydantic import NonNegativeInt
 
 from hookreg.core.errors import ConfigError, did_you_mean
 from hookreg.core.hook import Hook, Switch
+from hookreg.core.modules import source_name
 from hookreg.core.registry import register_hook
 from hookreg.core.task import Task
 
@@ -27,18 +28,22 @@ class FreezeParams(Hook):
 
     def on_start(self, task: Task) -> None:
         names = [name for name, _ in task.trained_parameters]
-        for pattern, steps in self.entries:
-            # VISSL's configs name parameters as they are under DDP.
-            patterns = (pattern, pattern.removeprefix("module."))
-            matches = [name for name in names if any(fnmatchcase(name, p) for p in patterns)]
-            if not matches:
+        for pattern, _ in self.entries:
+            if not any(_matches(name, pattern) for name in names):
                 hint = did_you_mean(pattern, names)
                 raise ConfigError(f"{KEY}: no parameter matches {pattern}.{hint}")
-            for name in matches:
-                self._thaws_at[name] = max(steps, self._thaws_at.get(name, 0))
 
     def on_backward(self, task: Task) -> None:
         for name, parameter in task.trained_parameters:
-            if task.iteration < self._thaws_at.get(name, 0):
+            if name not in self._thaws_at:
+                lengths = (steps for pattern, steps in self.entries if _matches(name, pattern))
+                self._thaws_at[name] = max(lengths, default=0)
+            if task.iteration < self._thaws_at[name]:
                 # Not zero, with which weight decay and momentum would still move it.
                 parameter.grad = None
+
+
+def _matches(name: str, pattern: str) -> bool:
+    # VISSL's configs name parameters as they are under DDP.
+    patterns = (pattern, pattern.removeprefix("module."))
+    return any(fnmatchcase(own, p) for own in (name, source_name(name)) for p in patterns)

@@ -39,9 +39,12 @@ class AnomalousParams(Hook):
         has_changed = len(lacks_gradient) != self._trainable_count  # as when a hook thaws a layer
         if not (has_changed or task.unused_here or True in lacks_gradient):
             return
-        trainable = {name: p for name, p in task.trained_parameters if p.requires_grad}
+        replaced = task.run_state.optimization.replaced
+        trainable = {
+            n: p for n, p in task.trained_parameters if p.requires_grad and p not in replaced
+        }
         if has_changed:
-            self._trainable_count = len(trainable)
+            self._trainable_count = len(lacks_gradient)
             self._check_optimizer(task, trainable)
         if not any(batch.weight for batch in task.step_batches):  # this rank is out of data
             return

@@ -16,6 +16,7 @@ import torch
 from hookreg.core.gradients import norms
 from hookreg.core.hook import Hook, Stage, Switch
 from hookreg.core.incident import Incident
+from hookreg.core.modules import source_name
 from hookreg.core.readings import Reading
 from hookreg.core.registry import register_hook
 from hookreg.core.task import Task
@@ -75,6 +76,8 @@ class DominantParams(Hook):
             self._sizes = _measure(task)
 
     def _refresh(self, task: Task) -> None:
+        if not task.grad_norms.keys() <= self.rms_sq.keys():
+            self._forget_if_renamed(task)
         ahead, self._sizes = self._sizes, None
         is_complete = ahead is not None and task.grad_norms.keys() <= ahead[0].keys()
         counts, reading = ahead if ahead and is_complete else _measure(task)
@@ -83,6 +86,12 @@ class DominantParams(Hook):
         if len(self.recent) >= REFRESH:
             norms_seen, proportions = zip(*self.recent, strict=True)
             self.usual = median_high(norms_seen), median_high(proportions)
+
+    def _forget_if_renamed(self, task: Task) -> None:
+        """Pruning or a parametrization changes the gradients' scale, and that is no jump."""
+        if self.rms_sq.keys() - {name for name, _ in task.trained_parameters}:
+            self.rms_sq, self.usual, self.streak = {}, (math.inf, 1.0), ("", 0)
+            self.recent.clear()
 
     def _is_jump(self, norm: float, proportion: float) -> bool:
         """Once a model fits its data, one hard batch is far above the median, and that is no fault.
@@ -109,7 +118,7 @@ class DominantParams(Hook):
             return False
         # Beside mere biases and scales, a model's only weight matrix holds all by right.
         matrices = (n for n, p in task.trained_parameters if p.grad is not None and p.ndim > 1)
-        return any(_layer(matrix) != layer for matrix in matrices)
+        return any(_layer(source_name(matrix)) != _layer(source_name(name)) for matrix in matrices)
 
     def _report(self, task: Task, name: str, proportion: float, what: str) -> None:
         grad_sumsq = task.grad_norms[name] * task.grad_norms[name]
