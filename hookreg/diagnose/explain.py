@@ -16,6 +16,7 @@ from hookreg.core import torch_internals
 from hookreg.core.batch import LastBatch, count_samples, named_tensors
 from hookreg.core.finite import Health, bad_rows, health, largest_magnitude, largest_rows
 from hookreg.core.modules import named_buffers, named_modules
+from hookreg.core.quantization import is_unobserved, quantizer_buffers
 from hookreg.core.task import Task
 from hookreg.core.torch_internals import tree_map_only
 from hookreg.diagnose.places import Places
@@ -50,7 +51,9 @@ class _Inquiry:
 
     def run(self) -> Finding | None:
         task = self.task
-        buffers = named_buffers(task.base_model).items()
+        # An observer that has seen nothing yet is infinite by design.
+        unset = {n for n, b in quantizer_buffers(task.base_model).items() if is_unobserved(n, b)}
+        buffers = [x for x in named_buffers(task.base_model).items() if x[0] not in unset]
         self.provenance.declare("state", [*task.trained_parameters, *buffers])
         total_weight = sum(batch.weight for batch in task.step_batches)
         with (
