@@ -16,10 +16,12 @@ from torch.nn.parallel import DistributedDataParallel
 
 from hookreg.core import torch_internals
 from hookreg.core.buffers import buffer_slots
-from hookreg.core.errors import some
+from hookreg.core.errors import ConfigError, some
 from hookreg.core.incident import Incident
 from hookreg.core.modules import wrappers
+from hookreg.core.quantization import quantizer_buffers
 from hookreg.core.state.step import Step
+from hookreg.core.structure import Structure
 from hookreg.core.task import Task
 from hookreg.engine.parallel.base import Reduction, TakeFlags
 from hookreg.engine.parallel.ddp import DataParallel, DdpConfig
@@ -43,19 +45,37 @@ class ManagedDataParallel(DataParallel):
         self._wrapped: list[nn.Parameter] | None = None  # what was trainable then
         self._inside: list[nn.Parameter] = []  # what the reducer reduces
         self._outside: list[nn.Parameter] = []
-        self._buffer_slots = buffer_slots(task.base_model)
+        self._structure = Structure(task.base_model)
+        self._list_buffers()
         self._unused: tuple[str, ...] = ()
+
+    def _list_buffers(self) -> None:
+        self._buffer_slots = buffer_slots(self.task.base_model)
+        of_quantizers = quantizer_buffers(self.task.base_model)
+        self._resizable = [(x, key) for name, x, key in self._buffer_slots if name in of_quantizers]
+
+    def _refuse_lazy_layers(self) -> None:
+        tensors = [*self.task.trained_parameters, *self.task.base_model.named_buffers()]
+        if lazy := [name for name, tensor in tensors if nn.parameter.is_lazy(tensor)]:
+            raise ConfigError(
+                f"Several ranks cannot share lazy layers that have no shape yet: {some(lazy)}.\n"
+                "Run the model on one batch before the run."
+            )
 
     def wrap_model(self) -> None:
         trainable, wrapped = self._trainable(), self._wrapped or ()
         if len(trainable) != len(wrapped) or not all(map(operator.is_, trainable, wrapped)):
+            self._refuse_lazy_layers()
             if self._users_ddp is None or self._wrapped is None:
                 self._wrap()
             self._wrapped, inside = trainable, set(self._inside)
             self._outside = [p for p in trainable if p not in inside]  # such as the loss's
             for parameter in self._outside:
                 dist.broadcast(parameter.data, 0, self._gradient_group)
-            self._buffer_slots = buffer_slots(self.task.base_model)
+            self._list_buffers()
+            self.broadcast_buffers()
+        elif self._structure.has_changed():
+            self._list_buffers()
             self.broadcast_buffers()
         if self._inside:
             self._reducer.rebuild_buckets()
@@ -127,6 +147,7 @@ class ManagedDataParallel(DataParallel):
 
     def _without_gradient(self, parameters: Sequence[nn.Parameter]) -> tuple[str, ...]:
         unused = {p for p in parameters if p.grad is None and p.requires_grad}
+        unused -= self.task.run_state.optimization.replaced
         return tuple(n for n, p in self.task.trained_parameters if p in unused) if unused else ()
 
     def stand_by(self, flags: Flags) -> list[Flags]:
@@ -193,7 +214,16 @@ class ManagedDataParallel(DataParallel):
 
     @torch.no_grad()
     def broadcast_buffers(self, source: int = 0) -> None:
-        if buffers := [b for _, owner, key in self._buffer_slots if (b := owner[key]) is not None]:
+        if self._structure.has_changed():
+            self._list_buffers()
+        if resizable := [b for owner, key in self._resizable if (b := owner.get(key)) is not None]:
+            # An observer takes its shape from its first batch, which a rank may not have had.
+            shapes = self.broadcast([buffer.shape for buffer in resizable], source)
+            for buffer, shape in zip(resizable, shapes, strict=True):
+                if buffer.shape != shape:
+                    buffer.resize_(shape)
+        slots = self._buffer_slots
+        if buffers := [b for _, owner, key in slots if (b := owner.get(key)) is not None]:
             torch_internals.broadcast_coalesced(buffers, source, self._gradient_group)
 
 
