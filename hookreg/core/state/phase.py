@@ -46,9 +46,9 @@ class Phase:
             rng.set_state(self.held_random, device)
         self._train_modes, self.held_random = {}, None
 
-    def trains(self, module: nn.Module) -> bool:
-        """The module's mode in train phases."""
-        return self._train_modes.get(module, module.training)
+    def trains(self, module: nn.Module, *, if_new: bool) -> bool:
+        """The module's mode in train phases. `if_new` is for one added during this test phase."""
+        return self._train_modes.get(module, if_new) if self._train_modes else module.training
 
     def meter_states(self) -> dict[str, Any]:
         return {name: meter_state(meter) for name, meter in self.meters.items()}

@@ -21,9 +21,13 @@ class FrozenLayers:
         self._at_start = self._flags()
 
     def _flags(self) -> Flags:
-        modules, parameters = named_modules(self.model), self.model.named_parameters()
+        training: dict[str, bool] = {}
+        for name, module in named_modules(self.model).items():
+            parent = training.get(name.rpartition(".")[0], True)
+            training[name] = self._run.phase.trains(module, if_new=parent)
+        parameters = self.model.named_parameters()
         return {
-            "training": {name: self._run.phase.trains(module) for name, module in modules.items()},
+            "training": training,
             "requires_grad": {plain_name(name): p.requires_grad for name, p in parameters},
         }
 
