@@ -11,6 +11,7 @@ from torch import nn
 from hookreg.core.errors import ConfigError
 from hookreg.core.log import log
 from hookreg.core.modules import plain_name
+from hookreg.core.quantization import quantizer_buffers
 from hookreg.core.tensor_files import CorruptFile, read_tensors
 from hookreg.core.weights import describe, load_weights, misfits, plain_state_dict
 
@@ -34,6 +35,10 @@ def init_from(model: nn.Module, path: Path, *, need_all: bool) -> Mapping[str, A
     if not own.keys() & weights.keys():
         weights = {key.removeprefix("module."): value for key, value in weights.items()}
     problems = misfits(model, weights)
+    # What was observed of a layer that is not taken does not fit the new one either.
+    layers = tuple(f"{name.rpartition('.')[0]}." for name in problems)
+    observed = (name for name in quantizer_buffers(model) if name.startswith(layers))
+    problems = problems | {name: "of such a layer" for name in observed if name not in problems}
     if own.keys() <= problems.keys() or (problems and need_all):
         raise ConfigError(f"CHECKPOINT.INIT_FROM: {path} does not fit: {describe(problems)}.")
     load_weights(model, {key: value for key, value in weights.items() if key not in problems})

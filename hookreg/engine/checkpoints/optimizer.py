@@ -10,7 +10,8 @@ import copy
 from collections.abc import Mapping
 from typing import Any
 
-from hookreg.core.errors import ConfigError
+from hookreg.core.errors import ConfigError, some
+from hookreg.core.modules import source_name
 from hookreg.core.portable import portable
 from hookreg.core.task import Task
 
@@ -39,7 +40,13 @@ class OptimizerState:
             "scheduler": portable(task.scheduler and task.scheduler.state_dict(), "The scheduler"),
             "as_built": portable(self.as_built, "The optimizer"),
             "parameter_names": self._names(),
-        }
+        } | self._replaced()
+
+    def _replaced(self) -> dict[str, list[str]]:
+        """Which of those the model has given up, and so a model that is built anew may lack."""
+        replaced = self.task.run_state.optimization.replaced
+        names = [name for name, parameter in self.task.trained_parameters if parameter in replaced]
+        return {"replaced_parameters": names} if names else {}
 
     def _names(self) -> list[list[str]]:
         self.task.list_parameters()
@@ -60,7 +67,28 @@ class OptimizerState:
         """Those that a hook added during the run, and has not added again."""
         optimizer, parameters = self.task.optimizer, dict(self.task.trained_parameters)
         for names in state["parameter_names"][len(optimizer.param_groups) :]:
-            optimizer.add_param_group({"params": [parameters[name] for name in names]})
+            kept = [name for name in names if name not in state.get("replaced_parameters", ())]
+            optimizer.add_param_group({"params": [parameters[name] for name in kept]})
+
+    def _match_groups(self, state: Mapping[str, Any]) -> list[list[str]]:
+        """The names that each group is to have, in the saved order. Pruning changes the order."""
+        own, saved = self._names(), state["parameter_names"]
+        built = len(state["as_built"]["groups"])
+        changed = "the optimizer's parameter groups have changed"
+        if built != len(self.as_built["groups"]) or len(own) > len(saved):
+            raise ConfigError(changed)
+        # What a hook made and gave a group of its own, a prepared model has from the start.
+        added = {name for names in saved[built:] for name in names}
+        replaced, groups = state.get("replaced_parameters", ()), []
+        for index, (now, was) in enumerate(zip(own, saved, strict=False)):
+            kept = [name for name in was if name not in replaced or name in now]
+            members = set(kept)
+            if odd := members ^ (set(now) - added if index < built else set(now)):
+                raise ConfigError(f"{changed} (group {index}: {some(sorted(odd))})")
+            if _layers(kept) != _layers([name for name in now if name in members]):
+                raise ConfigError(f"{changed} (group {index} has its layers in another order)")
+            groups.append(kept)
+        return groups
 
     def restore(self, state: Mapping[str, Any]) -> list[str]:
         """Returns the changes that were applied."""
@@ -77,13 +105,7 @@ class OptimizerState:
             )
             raise ConfigError(f"its scheduler cannot go on with other settings ({settings})")
 
-        names = self._names()
-        if (
-            len(old["groups"]) != len(new["groups"])
-            or names != state["parameter_names"][: len(names)]
-        ):
-            raise ConfigError("the optimizer's parameter groups have changed")
-
+        names = self._match_groups(state)
         changes = []
         groups = copy.deepcopy(state["optimizer"]["param_groups"][: len(names)])
         for index, (was, now) in enumerate(zip(old["groups"], new["groups"], strict=False)):
@@ -97,14 +119,31 @@ class OptimizerState:
             ]
             # Other keys mean that a schedule has come or gone, and with it the saved rate.
             groups[index].update(changed if was.keys() == now.keys() else now)
+        parameters, own_groups = (
+            dict(self.task.trained_parameters),
+            self.task.optimizer.param_groups,
+        )
+        for own, group, kept, was in zip(
+            own_groups, groups, names, state["parameter_names"], strict=False
+        ):
+            own["params"][:] = [parameters[name] for name in kept]
+            places = {name: place for place, name in enumerate(was)}
+            for key in group.keys() & {"params", "param_names"}:
+                group[key] = [group[key][places[name]] for name in kept]
         indices = {index for group in groups for index in group["params"]}
         moments = {index: x for index, x in state["optimizer"]["state"].items() if index in indices}
         self.task.optimizer.load_state_dict(
             {"state": copy.deepcopy(moments), "param_groups": groups}
         )
+        self.task.list_parameters()
         if self.task.scheduler is not None:
             self.task.scheduler.load_state_dict(copy.deepcopy(state["scheduler"]))
         return changes
+
+
+def _layers(names: list[str]) -> list[str]:
+    """In order, leaving out the parameters that pruning or a parametrization may have moved."""
+    return list(dict.fromkeys(x.rpartition(".")[0] for x in names if source_name(x) == x))
 
 
 def differing(old: dict[str, Any], new: dict[str, Any]) -> dict[str, Any]:
