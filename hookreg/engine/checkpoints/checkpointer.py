@@ -10,6 +10,7 @@ from hookreg.core.errors import ConfigError
 from hookreg.core.files import supersede
 from hookreg.core.incident import Incident
 from hookreg.core.log import log
+from hookreg.core.pruning import match_pruning
 from hookreg.core.sections import CHECKPOINT
 from hookreg.diagnose.finite_state import FiniteStateCheck
 from hookreg.engine.checkpoints.background import BackgroundWriter
@@ -237,6 +238,7 @@ class Checkpointer:
         self.wait()
         checkpoint = self._load_newest(up_to=first_bad)
         assert checkpoint is not None
+        match_pruning(self.task.base_model, checkpoint.state["model"])
         self.state.restore(checkpoint.state)
         self.state.restore_hooks(checkpoint.state)
         self._best_iteration = checkpoint.state["best_iteration"]

@@ -14,8 +14,16 @@ from hookreg.core.errors import ConfigError
 from hookreg.core.hook import handles
 from hookreg.core.log import log
 from hookreg.core.portable import portable
+from hookreg.core.pruning import remove_identities, restore_products, stale_products
 from hookreg.core.state.progress import COUNTERS
-from hookreg.core.weights import describe, load_weights, misfits, plain_state_dict
+from hookreg.core.weights import (
+    describe,
+    how_to_prepare,
+    load_weights,
+    match_order,
+    misfits,
+    plain_state_dict,
+)
 from hookreg.engine.checkpoints.frozen import FrozenLayers
 from hookreg.engine.checkpoints.optimizer import OptimizerState
 from hookreg.engine.checkpoints.parts import Part, describe_resize, part_of, without_repeats
@@ -44,8 +52,10 @@ class TrainingState:
 
     def capture(self, parts: Sequence[Part]) -> dict[str, Any]:
         task, host = self.task, self.task.settings.host
+        pruned = portable(stale_products(task.base_model), "The model")
         return {
             "model": portable(plain_state_dict(task.base_model), "The model"),
+            **({"pruned": pruned} if pruned else {}),
             **self.optimizer.capture(),
             **self._capture_hookregs_shared(),
             "metrics": portable(task.metrics, "A meter's result"),
@@ -99,9 +109,14 @@ class TrainingState:
             self._parallelism.step_weight = state["expected_weight"]
 
     def restore_model(self, state: State) -> None:
-        if problems := misfits(self.task.base_model, state["model"]):
-            raise ConfigError(f"the model has changed: {describe(problems)}")
-        load_weights(self.task.base_model, state["model"])
+        model, weights = self.task.base_model, state["model"]
+        remove_identities(model, weights)
+        if problems := misfits(model, weights):
+            advice = how_to_prepare(problems)
+            raise ConfigError(f"the model has changed: {describe(problems)}{advice}")
+        load_weights(model, weights)
+        match_order(model, weights)
+        restore_products(model, state.get("pruned", {}))
         self._restore_counters(state)
 
     def restore(self, state: State) -> list[str]:
