@@ -31,6 +31,7 @@ from hookreg.core.sections import OTHER
 from hookreg.core.state import FromHooks
 from hookreg.core.state.phase import Phase, add_up
 from hookreg.core.state.step import Step
+from hookreg.core.structure import Structure, watching_registrations
 from hookreg.core.task import Task
 from hookreg.engine import logs, outcome
 from hookreg.engine.checkpoints.checkpointer import Checkpointer
@@ -75,6 +76,7 @@ class Engine:
             raise ConfigError(f"{name} needs a closure, and so hookreg.run and one rank.")
         parallelism.check_same_plan(self.hooks.plan)
         self.buffers = BufferSnapshot()
+        self._structure = Structure(*task.root_modules())
         self._survey_model()
         self._save_config: SaveConfig | None = save_config
         self._has_started = False
@@ -83,6 +85,7 @@ class Engine:
             requested = state.folder.path if state.folder else task.settings[CheckpointConfig].DIR
             self._folder = resources.enter_context(logs.opened(requested, task, parallelism))
             state.folder, store = self._folder, FileStore(self._folder)
+            resources.enter_context(watching_registrations())
             self.control = Control(self.hooks, parallelism, signals or SignalWatch(), store.paths)
             self.checkpointer = Checkpointer(
                 self.hooks, parallelism, self.control, store, feeds or {}
@@ -281,9 +284,13 @@ class Engine:
         self._step_began = time.perf_counter()
 
     def take_snapshot(self) -> None:
-        """Before the model sees a train step's first batch."""
+        """Before the model sees a step's first batch."""
+        if self._structure.has_changed():
+            self._survey_model()
         if self.progress.train:
             self.parallelism.wrap_model()
+            self.buffers.take()
+        elif self.buffers.change_in_eval_mode:
             self.buffers.take()
 
     def begin_step(
@@ -330,7 +337,7 @@ class Engine:
         """`divided_by` is what the host has divided the batch's mean loss by."""
         step = self.state.step
         self.state.sections.enter("backward")
-        # Even in a vetoed step, other ranks wait for gradients, and a host's own code may read them.
+        # Even in a vetoed step, other ranks wait for gradients, and a host may read them.
         if not step.vetoes or self.parallelism.is_distributed or not self.host.owns_run:
             if weight := step.last_batch.weight:
                 loss = self.optimization.scale(loss, weight * divided_by, step.expected_weight)
@@ -377,6 +384,8 @@ class Engine:
             self.optimization.step(evaluate and self._closure(step, evaluate))
             self.hooks.fire("on_update")
             self.optimization.step_scheduler()
+        elif self.buffers.change_in_eval_mode:  # a test must teach the model nothing
+            self.buffers.restore()
         if commits:
             state.phase.add(step)
         state.sections.enter(OTHER)
@@ -453,3 +462,5 @@ class Engine:
         if self.progress.train:
             self.buffers.restore()
             self.optimization.zero_grad()
+        elif self.buffers.change_in_eval_mode:
+            self.buffers.restore()
