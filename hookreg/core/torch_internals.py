@@ -14,6 +14,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
+from torch.nn.utils.prune import BasePruningMethod
 from torch.optim import Optimizer
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
@@ -58,6 +59,17 @@ NormBase = nn.modules.batchnorm._NormBase
 def buffer_dict(module: nn.Module) -> dict[str, Tensor | None]:
     """The module's own, so a write rebinds the buffer. It includes those that are None."""
     return module._buffers
+
+
+def parameter_dict(module: nn.Module) -> dict[str, nn.Parameter | None]:
+    """The module's own, in the order of `parameters()`."""
+    return module._parameters
+
+
+def pruned_names(module: nn.Module) -> list[str]:
+    """Of the module's own tensors that torch.nn.utils.prune has masked."""
+    hooks = module._forward_pre_hooks.values()
+    return [hook._tensor_name for hook in hooks if isinstance(hook, BasePruningMethod)]
 
 
 def forward_hook_dicts(module: nn.Module) -> tuple[dict[int, Any], dict[int, Any]]:
@@ -150,6 +162,10 @@ class Reducer:
         buckets = self._reducer._get_zeros_like_grad_buckets()
         reduced = {parameter for bucket in buckets for parameter in bucket.parameters()}
         return [parameter for parameter in self._ddp.parameters() if parameter in reduced]
+
+    def ignored_parameters(self) -> list[nn.Parameter]:
+        named = self._ddp.module.named_parameters()
+        return [parameter for name, parameter in named if name in self._ddp.parameters_to_ignore]
 
     def broadcast_buffers_in_forward(self, enabled: bool) -> None:
         self._ddp.require_forward_param_sync = enabled

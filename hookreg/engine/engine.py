@@ -31,6 +31,7 @@ from hookreg.core.sections import OTHER
 from hookreg.core.state import FromHooks
 from hookreg.core.state.phase import Phase, add_up
 from hookreg.core.state.step import Step
+from hookreg.core.structure import Structure, watching_registrations
 from hookreg.core.task import Task
 from hookreg.engine import logs, outcome
 from hookreg.engine.checkpoints.checkpointer import Checkpointer
@@ -75,6 +76,7 @@ class Engine:
             raise ConfigError(f"{name} needs a closure, and so hookreg.run and one rank.")
         parallelism.check_same_plan(self.hooks.plan)
         self.buffers = BufferSnapshot()
+        self._structure = Structure(*task.root_modules())
         self._survey_model()
         self._save_config: SaveConfig | None = save_config
         self._has_started = False
@@ -83,6 +85,7 @@ class Engine:
             requested = state.folder.path if state.folder else task.settings[CheckpointConfig].DIR
             self._folder = resources.enter_context(logs.opened(requested, task, parallelism))
             state.folder, store = self._folder, FileStore(self._folder)
+            resources.enter_context(watching_registrations())
             self.control = Control(self.hooks, parallelism, signals or SignalWatch(), store.paths)
             self.checkpointer = Checkpointer(
                 self.hooks, parallelism, self.control, store, feeds or {}
@@ -157,10 +160,11 @@ class Engine:
         if (reason := self.control.stop_reason) is not None:
             level = logging.INFO if self.host.owns_run else logging.WARNING
             log.log(level, "Stopped at iteration %d: %s", self.task.iteration, reason)
-        self.save_if_unsaved()
-        self.checkpointer.wait()
+        if self.host.owns_run:  # whose hooks are promised the file
+            self.save_if_unsaved()
+            self.checkpointer.wait()
         self._fire("on_end")
-        self.safe_point()
+        self.save_if_unsaved()
         for problem in filter(None, self.parallelism.gather(self._folder.lost)):
             self.checkpointer.save()
             raise ConfigError(problem)
@@ -248,7 +252,8 @@ class Engine:
             self.checkpointer.wait()
         self._fire(event)
 
-    def end_phase(self) -> None:
+    def end_phase(self, *, can_save: bool = True) -> None:
+        """Without `can_save`, a checkpoint that is due now is written after `on_end`."""
         task, state, parallelism = self.task, self.state, self.parallelism
         state.sections.enter(OTHER)
         if state.step.is_open:  # the host has dropped its batches
@@ -267,7 +272,7 @@ class Engine:
             self.optimization.step_plateau_scheduler(state.metrics["loss"])
         # One dict for the length of this event: what hooks log now is among the phase's results.
         state.logged = state.metrics = state.metrics | state.logged
-        self.checkpointer.can_save = True
+        self.checkpointer.can_save = can_save
         self._fire_between_phases("on_phase_end")
         state.logged = {}
         state.phase.leave_eval(task.device)
@@ -279,10 +284,14 @@ class Engine:
         self._step_began = time.perf_counter()
 
     def take_snapshot(self) -> None:
-        """Before the model sees a train step's first batch."""
+        """Before the model sees a step's first batch."""
         self._batch_came = time.perf_counter()
+        if self._structure.has_changed():
+            self._survey_model()
         if self.progress.train:
             self.parallelism.wrap_model()
+            self.buffers.take()
+        elif self.buffers.change_in_eval_mode:
             self.buffers.take()
 
     def begin_step(
@@ -329,8 +338,8 @@ class Engine:
         """`divided_by` is what the host has divided the batch's mean loss by."""
         step = self.state.step
         self.state.sections.enter("backward")
-        # Other ranks wait for this one's gradients, and a loss may have collectives of its own.
-        if not step.vetoes or self.parallelism.is_distributed or self.host.reads_gradients:
+        # Even in a vetoed step, other ranks wait for gradients, and a host may read them.
+        if not step.vetoes or self.parallelism.is_distributed or not self.host.owns_run:
             if weight := step.last_batch.weight:
                 loss = self.optimization.scale(loss, weight * divided_by, step.expected_weight)
             self.parallelism.backward(loss, step, self.control.take_flags)
@@ -376,6 +385,8 @@ class Engine:
             self.optimization.step(evaluate and self._closure(step, evaluate))
             self.hooks.fire("on_update")
             self.optimization.step_scheduler()
+        elif self.buffers.change_in_eval_mode:  # a test must teach the model nothing
+            self.buffers.restore()
         if commits:
             state.phase.add(step)
         state.sections.enter(OTHER)
@@ -407,13 +418,12 @@ class Engine:
                 return known.pop()
             self.optimization.zero_grad()
             last_batch, mean = step.last_batch, 0.0
-            with self.hooks.modifiers_only():
-                for batch in (batch for batch in step.batches if batch.weight):
-                    self.backward(loss := evaluate(copy.copy(batch)))
-                    mean += loss.item() * batch.weight / step.weight
-                self.optimization.unscale()
-                step.last_batch = last_batch
-                self.hooks.fire_backward(lambda _: False)
+            for batch in (batch for batch in step.batches if batch.weight):
+                self.backward(loss := evaluate(copy.copy(batch)))
+                mean += loss.item() * batch.weight / step.weight
+            self.optimization.unscale()
+            step.last_batch = last_batch
+            self.hooks.fire_backward(lambda _: False)
             self.state.sections.enter("optimizer")
             return mean
 
@@ -454,3 +464,5 @@ class Engine:
         if self.progress.train:
             self.buffers.restore()
             self.optimization.zero_grad()
+        elif self.buffers.change_in_eval_mode:
+            self.buffers.restore()

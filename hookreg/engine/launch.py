@@ -12,6 +12,7 @@ from hookreg.engine.engine import Engine, SaveConfig
 from hookreg.engine.loop import Runner
 from hookreg.engine.signals import SignalWatch
 from hookreg.engine.watchdog.thread import Watchdog
+from hookreg.engine.train_mode import set_train_mode
 
 
 def launch(task: Task, hooks: Sequence[Hook], save_config: SaveConfig) -> None:
@@ -23,9 +24,8 @@ def launch(task: Task, hooks: Sequence[Hook], save_config: SaveConfig) -> None:
             stack.callback(feed.close)
         engine = None
         try:
-            for root in task.root_modules():
-                if not root.training:  # as pretrained models arrive
-                    root.train()
+            for name, root in zip(("model", "loss"), task.root_modules(), strict=False):
+                task.notices += [x for x in set_train_mode(root, name) if x not in task.notices]
             engine = Engine(task, hooks, save_config, feeds=feeds, signals=signals)
             watchdog.local.is_saving = engine.checkpointer.writer.is_writing
             Runner(engine, feeds, signals).run()
