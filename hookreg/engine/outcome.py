@@ -97,6 +97,6 @@ def _describe(error: BaseException | None, stop_reason: str | None) -> dict[str,
     if not isinstance(error, Exception):
         return {
             "status": "interrupted",
-            "reason": repr(SystemExit(*error.args) if error.args else error),
+            "reason": repr(error),
         }
     return {"status": "crashed", "reason": "".join(traceback.format_exception(error))}

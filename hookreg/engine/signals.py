@@ -23,6 +23,9 @@ def ending_signals() -> list[signal.Signals]:
 class Interrupted(KeyboardInterrupt, SystemExit):
     """Ctrl-C, after saving. A script that does not catch it ends quietly, with 130."""
 
+    def __repr__(self) -> str:
+        return f"SystemExit({self.code})"  # as for any other signal, in logs and in outcome.json
+
 
 def exit_for(number: int) -> BaseException:
     if number != signal.SIGINT:
