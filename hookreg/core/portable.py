@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import math
 from collections import Counter, OrderedDict
 from typing import Any
 
@@ -10,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from hookreg.core.batch import named_tensors
 from hookreg.core.errors import ConfigError
 
 _ATOMS = {type(None), bool, int, float, complex, str, torch.Size, torch.dtype, torch.device}
@@ -18,6 +20,7 @@ _ATOMS = {type(None), bool, int, float, complex, str, torch.Size, torch.dtype, t
 def portable(state: Any, owner: str) -> Any:
     """`state` with its tensors on the CPU. Anything else that would not load is refused by name."""
     on_cpu: dict[object, Tensor] = {}
+    oversized = _oversized_storages(state)
 
     def convert(value: Any, path: str) -> Any:
         kind = type(value)
@@ -28,12 +31,16 @@ def portable(state: Any, owner: str) -> Any:
         if isinstance(value, Tensor):
             if torch.nn.parameter.is_lazy(value):
                 return torch.empty(0)
-            if value.is_cpu or value.layout != torch.strided:
+            is_cut_out = _is_dense_on_cpu(value) and _address(value) in oversized
+            if (
+                (value.is_cpu and not is_cut_out)
+                or value.layout != torch.strided
+                or value.is_nested
+            ):
                 return value.detach().cpu()
             # Tied weights stay one tensor.
-            view = value.device, value.data_ptr(), value.dtype, value.shape, value.stride()
-            if view not in on_cpu:
-                on_cpu[view] = value.detach().cpu()
+            if (view := _view(value)) not in on_cpu:
+                on_cpu[view] = value.detach().to("cpu", copy=True)
             return on_cpu[view]
         if kind in (list, tuple, set):
             return kind(convert(item, f"{path}[{index}]") for index, item in enumerate(value))
@@ -49,3 +56,27 @@ def portable(state: Any, owner: str) -> Any:
         )
 
     return convert(state, "")
+
+
+def _oversized_storages(state: Any) -> set[int]:
+    """Those that hold more than the state's views of them. torch.save would write them whole."""
+    spare: dict[int, int] = {}
+    for tensor in {_view(x): x for _, x in named_tensors(state) if _is_dense_on_cpu(x)}.values():
+        sizes = (size for size, step in zip(tensor.shape, tensor.stride(), strict=True) if step)
+        address, used = _address(tensor), math.prod(sizes) * tensor.element_size()
+        spare[address] = spare.get(address, tensor.untyped_storage().nbytes()) - used
+    return {address for address, left in spare.items() if left > 0}
+
+
+def _is_dense_on_cpu(tensor: Tensor) -> bool:
+    is_plain = type(tensor) in (Tensor, torch.nn.Parameter)
+    return is_plain and tensor.is_cpu and tensor.layout == torch.strided and not tensor.is_nested
+
+
+def _address(tensor: Tensor) -> int:
+    return tensor.untyped_storage().data_ptr()
+
+
+def _view(tensor: Tensor) -> object:
+    place = tensor.device, tensor.data_ptr(), tensor.shape, tensor.stride()
+    return *place, tensor.dtype, tensor.is_conj(), tensor.is_neg()
