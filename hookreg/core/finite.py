@@ -60,18 +60,34 @@ def real_values(tensor: Tensor) -> Tensor | None:
 
 def bad_rows(tensor: Tensor) -> list[int]:
     """The rows with a NaN or plus infinity, or else those with minus infinity."""
-    if tensor.layout != torch.strided or tensor.is_nested:
-        return []
-    states = [health(row) for row in tensor]
-    worst = Health.BROKEN if Health.BROKEN in states else Health.MASKED
-    return [index for index, state in enumerate(states) if state is worst]
+    lowest, highest = _row_extremes(tensor)
+    is_broken = ~(highest < math.inf)
+    return _chosen(is_broken if is_broken.any() else lowest == -math.inf)
 
 
 def largest_rows(tensor: Tensor) -> list[int]:
     """The rows that come within a factor of 100 of the largest magnitude."""
-    sizes = [largest_magnitude([row]) or 0.0 for row in tensor]
-    least = max(sizes) / 100
-    return [index for index, size in enumerate(sizes) if size >= least]
+    lowest, highest = _row_extremes(tensor)
+    sizes = torch.maximum(-lowest, highest)
+    return _chosen(sizes >= sizes.max() / 100) if len(sizes) else []
+
+
+def _row_extremes(tensor: Tensor) -> tuple[Tensor, Tensor]:
+    """Empty if the tensor cannot hold a NaN, or is sparse."""
+    is_sparse = tensor.layout != torch.strided and not tensor.is_nested
+    if is_sparse or (values := real_values(tensor)) is None:
+        return torch.empty(0), torch.empty(0)
+    if not tensor.is_nested:
+        lowest, highest = values.reshape(len(values), -1).aminmax(dim=1)
+        return lowest, highest
+    rows = (real_values(row) for row in tensor.detach().unbind())
+    extremes = [values.new_zeros(2) if x is None else torch.stack(x.aminmax()) for x in rows]
+    lowest, highest = torch.stack(extremes, 1)
+    return lowest, highest
+
+
+def _chosen(mask: Tensor) -> list[int]:
+    return mask.nonzero().flatten().tolist()
 
 
 def largest_magnitude(tensors: Iterable[Tensor]) -> float | None:
