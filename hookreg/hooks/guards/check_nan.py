@@ -63,7 +63,8 @@ class CheckNan(Hook):
         self.skips_in_a_row["test"] = 0
 
     def on_forward(self, task: Task) -> None:
-        if not task.last_batch.is_filler:
+        # With no weight, the output may hold a loss that is the mean of nothing.
+        if task.last_batch.weight:
             self._alarms.watch_output(task.last_batch.model_output)
         # Where looking is free, look before a loss can raise on it.
         if not task.readings.are_deferred and (alarm := self._alarms.check()):
