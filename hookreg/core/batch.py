@@ -6,13 +6,22 @@ import copy
 from collections import UserDict
 from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
 from dataclasses import dataclass, field, fields, is_dataclass
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import PackedSequence
 
 from hookreg.core.errors import ConfigError
 from hookreg.core.torch_internals import tree_map
+
+# Where the samples lie: along the first dimension, along the second, or as the items of a list.
+Layout = Literal["rows", "columns", "items"]
+
+
+class Size(NamedTuple):
+    samples: int
+    layout: Layout
 
 
 @dataclass(slots=True)
@@ -29,6 +38,10 @@ class LastBatch:
     loss: Tensor | None = None
     loss_parts: dict[str, Tensor] = field(default_factory=dict)
     numbers: list[float] | None = None  # the loss and its parts, from `Task.readings`
+    # From `BatchSizer`.
+    size: int | None = None
+    layout: Layout = "rows"
+    other_size: Size | None = None  # one that fits as well, until the model has run
 
 
 def named_tensors(value: object, path: str = "") -> Iterator[tuple[str, Tensor]]:
@@ -64,18 +77,6 @@ def batch_part(batch: Any, key: Literal["input", "target"]) -> Any:
         f"A batch is (input, target) or {{'input': ..., 'target': ...}}, but the data gave {found}."
         " For other batches, override Task.forward and Task.compute_loss."
     )
-
-
-def count_samples(batch: object) -> int | None:
-    """The length of the batch's input, or else of its first tensor."""
-    first = batch
-    if isinstance(batch, (list, tuple)) and batch:
-        first = batch[0]
-    elif isinstance(batch, Mapping):
-        first = batch.get("input")
-    if isinstance(first, Tensor) and first.ndim:
-        return first.shape[0]
-    return next((tensor.shape[0] for _, tensor in named_tensors(batch) if tensor.ndim), None)
 
 
 def own_copy(sample: Any) -> Any:
@@ -114,4 +115,5 @@ def to_device(batch: Any, device: torch.device) -> Any:
             return leaf.to(device, non_blocking=device.type == "cuda")
         return leaf.to(device) if hasattr(leaf, "to") else leaf
 
-    return tree_map(move, batch)
+    # A PackedSequence knows that its `batch_sizes` stay on the CPU.
+    return tree_map(move, batch, is_leaf=lambda value: isinstance(value, PackedSequence))

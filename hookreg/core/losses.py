@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -29,6 +30,12 @@ def split_loss(result: Any) -> tuple[Tensor, dict[str, Tensor]]:
             f"The loss must be one tensor value, the batch's mean, but it gave {got}."
         )
     return loss.reshape(()) if loss.ndim else loss, parts
+
+
+def checked_weight(weight: float | Tensor) -> float:
+    if not 0 <= (count := float(weight)) < math.inf:
+        raise ConfigError(f"A batch's weight is a count, such as of its tokens, not {count}.")
+    return count
 
 
 def _is_scalar(value: object) -> bool:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import numbers
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from operator import attrgetter
@@ -12,11 +13,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from hookreg.core.batch import LastBatch, batch_part, count_samples, named_tensors
+from hookreg.core.batch import LastBatch, batch_part, named_tensors
+from hookreg.core.batch_size import BatchSizer
 from hookreg.core.collectives import Collectives
 from hookreg.core.errors import ConfigError
 from hookreg.core.gradients import measure_gradients
 from hookreg.core.incident import Incident
+from hookreg.core.log import log
 from hookreg.core.protocols import Meter, Services
 from hookreg.core.readings import Readings
 from hookreg.core.sections import Sections
@@ -39,6 +42,19 @@ def _view(path: str) -> Any:
     """An attribute that is kept by its owner in `run_state`."""
     owner, _, name = (path := f"run_state.{path}").rpartition(".")
     return property(attrgetter(path), lambda task, x: setattr(attrgetter(owner)(task), name, x))
+
+
+def _plain_scalar(name: str, value: Any) -> int | float | str | None:
+    """Of Python's own type, because a checkpoint cannot hold a subclass, such as an enum."""
+    if hasattr(value, "item") and math.prod(value.shape) == 1:
+        value = value.item()
+    if value is None or isinstance(value, bool):
+        return value
+    if isinstance(value, str):
+        return str.__str__(value)
+    if isinstance(value, numbers.Real):
+        return int(value) if isinstance(value, numbers.Integral) else float(value)
+    raise ValueError(f"log takes single numbers or text, but {name} is {value!r:.80}.")
 
 
 class Task:
@@ -105,7 +121,9 @@ class Task:
     ) -> None:
         # One attribute, so that plain names such as `step` stay free for subclasses.
         self.run_state = RunState(
-            Optimization(optimizer, scheduler, lr_factor), Step(Readings(device))
+            Optimization(optimizer, scheduler, lr_factor),
+            Step(Readings(device)),
+            BatchSizer(base_model),
         )
         self.model = model
         self.base_model = base_model
@@ -121,6 +139,8 @@ class Task:
         self.built = built  # what it takes, beside the config, to build this task again
         self.dist = dist
         self._autocast_dtype = settings[AmpConfig].autocast_dtype
+        self._weighing = LastBatch()
+        self._replaced_results: set[str] = set()
 
     # What a subclass overrides.
 
@@ -145,8 +165,10 @@ class Task:
 
     def batch_weight(self, batch: Any) -> float:
         """How many things the batch's loss is the mean of."""
-        samples = count_samples(batch)
-        if samples is None:
+        known = self._weighing
+        if known.sample is not batch:
+            self.run_state.sizer.measure(known := LastBatch(), batch)
+        if (samples := known.size) is None:
             raise ConfigError(
                 f"A batch ({type(batch).__name__}) holds no tensor to count its samples by. "
                 "Override Task.batch_weight."
@@ -180,6 +202,14 @@ class Task:
 
     # What the engine and the diagnosis share.
 
+    def weigh_batch(self, batch: LastBatch) -> None:
+        """Once it has its size."""
+        idle, self._weighing = self._weighing, batch
+        try:
+            batch.weight = float(self.batch_weight(batch.sample))
+        finally:
+            self._weighing = idle
+
     def autocast(self, *, cache_enabled: bool | None = None) -> AbstractContextManager[object]:
         if (dtype := self._autocast_dtype) is None:
             return _NO_AUTOCAST
@@ -198,6 +228,9 @@ class Task:
         return []
 
     def update_meters(self, meters: Mapping[str, Meter], output: Any, target: Any) -> None:
+        step = self.run_state.step
+        if step.is_open and not step.last_batch.weight:  # it has nothing to measure
+            return
         with torch.no_grad():
             output = output.detach() if isinstance(output, Tensor) else output
             for change in self.meter_filters:
@@ -219,10 +252,15 @@ class Task:
         for name, value in scalars.items():
             if name in POSITION_FIELDS:
                 raise ValueError(f"Every line has {name} already. Log it under another name.")
-            if hasattr(value, "item") and math.prod(value.shape) == 1:
-                value = value.item()
-            if not isinstance(value, int | float | str | None):
-                raise ValueError(f"log takes single numbers or text, but {name} is {value!r:.80}.")
+            name, value = str.__str__(name), _plain_scalar(name, value)
+            is_result = self.logged is self.metrics and name in self.run_state.phase.measured
+            if is_result and name not in self._replaced_results and value != self.logged.get(name):
+                self._replaced_results.add(name)
+                log.warning(
+                    "Notice: task.log(%s=...) in on_phase_end replaces the phase's own %s, in the "
+                    "metrics and for all that reads them. To keep both, log it under a new name.",
+                    *(name, name),
+                )
             self.logged[name] = value
 
     def save_checkpoint(self) -> None:

@@ -14,7 +14,8 @@ from typing import Any
 import numpy as np
 import torch
 import yaml
-from torch import nn
+from torch import Tensor, nn
+from torch.nn.utils.rnn import PackedSequence
 
 from hookreg.core.batch import LastBatch, to_device
 from hookreg.core.collectives import Alone
@@ -27,8 +28,10 @@ from hookreg.core.state.step import Step
 from hookreg.core.task import Task
 from hookreg.core.tensor_files import CorruptFile, read_tensors
 from hookreg.core.weights import describe, load_weights, misfits, plain_state_dict
+from hookreg.diagnose.hosted import LightningTask
 
 FORMAT_VERSION = 1
+_PACKED = "torch.nn.utils.rnn.PackedSequence"  # the only key of the dict that stands for one
 
 
 def write_dump(task: Task, incident: Incident, folder: Path) -> None:
@@ -43,6 +46,8 @@ def write_dump(task: Task, incident: Incident, folder: Path) -> None:
                 "sample": _plain(batch.sample),
                 "model_output": _plain(batch.model_output),
                 "weight": batch.weight,
+                "size": batch.size,
+                "layout": batch.layout,
                 "indices": batch.indices,
                 "random": batch.random,
             }
@@ -86,6 +91,11 @@ def replay_command(task: Task, folder: Path) -> str:
 
 def _plain(value: Any) -> Any:
     """Classes cannot be loaded safely, so a batch keeps its contents but not their types."""
+    if isinstance(value, PackedSequence):
+        return {_PACKED: _plain(tuple(value))}
+    if isinstance(value, Tensor):
+        is_dense = value.layout == torch.strided and not value.is_nested
+        return value.detach().as_subclass(Tensor) if is_dense else value
     if isinstance(value, Mapping):
         return {key: _plain(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
@@ -98,6 +108,14 @@ def _plain(value: Any) -> Any:
         return portable(value, "The batch")
     except ConfigError:
         return repr(value)
+
+
+def _repacked(value: Any) -> Any:
+    if isinstance(value, dict):
+        if _PACKED in value:
+            return PackedSequence(*value[_PACKED])
+        return {key: _repacked(item) for key, item in value.items()}
+    return type(value)(map(_repacked, value)) if type(value) in (list, tuple) else value
 
 
 def read_dump(folder: Path) -> dict[str, Any]:
@@ -141,4 +159,10 @@ def load_dump(task: Task, dump: dict[str, Any]) -> None:
     task.loss_scale, task.dist = dump["position"]["loss_scale"], Alone(*dump["rank"])
     task.run_state.step = Step(task.readings, [LastBatch(**batch) for batch in dump["batches"]])
     for batch in task.step_batches:
-        batch.sample = to_device(batch.sample, task.device)
+        batch.sample = to_device(_repacked(batch.sample), task.device)
+        if batch.size is None:  # release 1 did not save it
+            given = (
+                batch.sample["arguments"][0] if isinstance(task, LightningTask) else batch.sample
+            )
+            expected = None if batch.indices is None else len(batch.indices)
+            task.run_state.sizer.measure(batch, given, expected)

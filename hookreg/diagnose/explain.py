@@ -10,14 +10,13 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from hookreg.core import torch_internals
-from hookreg.core.batch import LastBatch, count_samples, named_tensors
-from hookreg.core.finite import Health, bad_rows, health, largest_magnitude, largest_rows
+from hookreg.core.batch import LastBatch, named_tensors
+from hookreg.core.finite import Health, health, largest_magnitude, largest_rows
 from hookreg.core.modules import named_buffers, named_modules
 from hookreg.core.task import Task
-from hookreg.core.torch_internals import tree_map_only
 from hookreg.diagnose.places import Places
 from hookreg.diagnose.provenance import Origin, Provenance
 from hookreg.diagnose.rerun import batches_run, eagerly, fresh_sample, run_forward, run_loss
@@ -66,8 +65,7 @@ class _Inquiry:
     def run_batch(self, batch: LastBatch, total_weight: float) -> Finding | None:
         task, provenance = self.task, self.provenance
         sample = fresh_sample(task, batch)
-        provenance.batch_size = count_samples(sample)
-        provenance.declare("batch", task.named_inputs(sample))
+        provenance.declare_batch(batch, sample, task.named_inputs(sample))
 
         self.places.in_loss = False
         try:
@@ -78,14 +76,18 @@ class _Inquiry:
         self.writes_to_batch = any(torch_internals.version(x) for _, x in task.named_inputs(sample))
         if batch.model_output is None:  # the loop keeps only the latest batch's
             batch.model_output = output
-        broken = [t for _, t in named_tensors(output) if health(t) is Health.BROKEN]
+        outputs = named_tensors(output) if batch.weight else ()  # else they count for nothing
+        broken = [tensor for _, tensor in outputs if health(tensor) is Health.BROKEN]
         findings = [Finding("output", provenance.origin(tensor), batch) for tensor in broken]
+        listed = [x for items in provenance.rows.lists(output) for _, x in named_tensors(items)]
         for finding, tensor in zip(findings, broken, strict=True):
-            if tensor.shape[:1] == (provenance.batch_size,):
-                self._confirm_rows(finding.origin, bad_rows(tensor))
+            if not any(tensor is item for item in listed):
+                self._confirm_rows(finding.origin, provenance.rows.of(tensor))
         findings += [Finding("statistics", origin, batch) for origin in self.ruined_statistics]
         is_opaque = not task.can_rerun_loss and not any(named_tensors(output))
-        if is_opaque and (origin := provenance.last_broken_operand):  # such as a distribution
+        if (
+            is_opaque and batch.weight and (origin := provenance.last_broken_operand)
+        ):  # such as a distribution
             findings.append(Finding("output", origin, batch))
         if findings or not batch.weight:
             return min(findings, key=lambda finding: finding.origin.order, default=None)
@@ -100,7 +102,10 @@ class _Inquiry:
             origin = provenance.origin(loss)
             if origin.is_mask:
                 origin = provenance.new_origin("operation", "", mask=origin)
-            self._confirm_rows(origin, self._rows_with_bad_loss(output, sample))
+            harmed, has_more = self._rows_with_bad_loss(output, sample)
+            if not (has_more and origin.rows):
+                self._confirm_rows(origin, harmed)
+                origin.may_have_more_rows = has_more
             return Finding("loss", origin, batch)
         if self.ruined_statistics:  # by modules that the loss has run
             return Finding("statistics", self.ruined_statistics[0], batch)
@@ -116,13 +121,13 @@ class _Inquiry:
         }
         first = min(origins.values(), key=lambda origin: origin.order, default=None)
         if first is not None and first.place.in_loss and not task.can_rerun_loss:
-            first.rows = self._rows_with_bad_loss(output, sample)
+            first.rows, _ = self._rows_with_bad_loss(output, sample)
         return None if first is None else Finding("gradient", first, batch, list(origins))
 
     def _confirm_rows(self, origin: Origin, harmed: list[int]) -> None:
         """Inside a model, rows may be sorted, be time steps, or hold a NaN that is dealt with."""
-        if 0 < len(harmed) < (self.provenance.batch_size or 0):
-            origin.rows = [row for row in origin.rows if row in harmed] or harmed
+        if 0 < len(harmed) < self.provenance.rows.size:
+            origin.rows = sorted(set(origin.rows).intersection(harmed)) or harmed
         elif not origin.rows:
             origin.rows = harmed
 
@@ -132,20 +137,25 @@ class _Inquiry:
             raise error
         return Finding(symptom, origin, batch)
 
-    def _rows_with_bad_loss(self, output: Any, sample: Any) -> list[int]:
-        """A loss that reduces in one operation shows no rows, so it is given one at a time."""
-        size, rows = self.provenance.batch_size or 0, []
-        if not self.task.can_rerun_loss:
-            by_row = (x for x in self.task.loss_gradients(sample) if x.shape[:1] == (size,))
-            broken = (x.abs() for x in by_row if health(x) is not Health.FINITE)
-            return sorted({row for gradient in broken for row in bad_rows(gradient)})
-        # Not every loss can take a single row.
+    def _rows_with_bad_loss(self, output: Any, sample: Any) -> tuple[list[int], bool]:
+        """A loss that reduces in one operation shows no rows, so it is given parts of the batch."""
+        task, rows = self.task, self.provenance.rows
+        if not task.can_rerun_loss:
+            broken = (
+                x.abs() for x in task.loss_gradients(sample) if health(x) is not Health.FINITE
+            )
+            return sorted({row for gradient in broken for row in rows.of(gradient)}), False
+
+        def is_bad(chosen: slice) -> bool:
+            part = rows.take(sample, chosen)
+            if health(run_loss(task, rows.take(output, chosen), part)) is Health.FINITE:
+                return False
+            return bool(task.batch_weight(part))  # rows with no labels have the mean of nothing
+
+        # Not every loss can take a part of its batch.
         with torch.no_grad(), suppress(Exception):
-            for row in range(size):
-                alone = tree_map_only(Tensor, partial(_row, row, size), (output, sample))
-                if health(run_loss(self.task, *alone)) is not Health.FINITE:
-                    rows.append(row)
-        return rows
+            return rows.search(is_bad)
+        return [], False
 
     @contextmanager
     def _watching_statistics(self) -> Iterator[None]:
@@ -173,10 +183,6 @@ class _Inquiry:
                 return
             origin = provenance.new_origin("statistics", f"{name}.{ruined[0]}".lstrip("."))
             origin.largest_operand = largest_magnitude(tensors)
-            if tensors and tensors[0].shape[:1] == (provenance.batch_size,):
-                origin.rows = largest_rows(tensors[0])
+            if tensors:
+                origin.rows = provenance.rows.of(tensors[0], largest_rows)
             self.ruined_statistics.append(origin)
-
-
-def _row(row: int, size: int, tensor: Tensor) -> Tensor:
-    return tensor[row : row + 1] if tensor.shape[:1] == (size,) else tensor

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -93,9 +93,14 @@ class LightningTask(HostedTask):
         missing_events={"on_forward": "training_step does not show the model's output"},
         reads_gradients=True,
     )
+    weight_function: Callable[[Any], float] | None = None  # of `Guards`
 
     def forward(self, batch: Any) -> None:
         return None
+
+    def batch_weight(self, batch: Any) -> float:
+        weight = self.weight_function
+        return 1.0 if weight is None else weight(batch["arguments"][0])
 
     def compute_loss(self, output: None, batch: Any) -> Any:
         module: Any = self.base_model

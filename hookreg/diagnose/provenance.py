@@ -18,10 +18,11 @@ from torch import Tensor
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from hookreg.core import torch_internals
-from hookreg.core.batch import named_tensors
-from hookreg.core.finite import Health, bad_rows, health, largest_magnitude
+from hookreg.core.batch import LastBatch, named_tensors
+from hookreg.core.finite import Health, health, largest_magnitude
 from hookreg.core.torch_internals import TorchDispatchMode
 from hookreg.diagnose.places import Place, Places
+from hookreg.diagnose.rows import Rows
 
 # Operations that write a constant, by parts of their names.
 _WRITE_CONSTANTS = ("fill", "full", "scalar_tensor", "lift_fresh", "pad", "scatter", "where")
@@ -38,16 +39,18 @@ class Origin:
     mask: Origin | None = None
     largest_operand: float | None = None
     rows: list[int] = field(default_factory=list)
+    may_have_more_rows: bool = False
 
 
 class Provenance(TorchDispatchMode):
     def __init__(self, places: Places) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.places = places
-        self.batch_size: int | None = None
+        self.rows = Rows(LastBatch())
         # By storage, so that views and writes in place share an origin.
         self._origins: dict[StorageWeakRef, Origin] = {}
-        self._from_batch: set[StorageWeakRef] = set()
+        # Each with the sample that it comes from, if it is from one item of a list alone.
+        self._from_batch: dict[StorageWeakRef, int | None] = {}
         self._order = itertools.count()
         self._paused = False
         # For code that raises when it is handed a NaN.
@@ -61,13 +64,32 @@ class Provenance(TorchDispatchMode):
         finally:
             self._paused = False
 
+    def declare_batch(
+        self, batch: LastBatch, sample: Any, tensors: Iterable[tuple[str, Tensor]]
+    ) -> None:
+        """`sample` is the copy that is run, and `tensors` are its inputs."""
+        self.rows, named = Rows(batch), list(tensors)
+        self._from_batch = {_storage(tensor): None for _, tensor in named}
+        lists = [
+            [(row, x) for row, item in enumerate(items) for _, x in named_tensors(item)]
+            for items in self.rows.lists(sample)
+        ]
+        for row, tensor in itertools.chain(*lists):
+            if _storage(tensor) in self._from_batch:
+                self._from_batch[_storage(tensor)] = row
+        self.declare("batch", named)
+        for items in lists:  # as for a tensor, all of a list's bad rows are named together
+            origins = [(row, self._origins.get(_storage(tensor))) for row, tensor in items]
+            bad = [(row, origin) for row, origin in origins if origin and not origin.is_mask]
+            rows = sorted({row for row, _ in bad})
+            for _, origin in bad:
+                origin.rows = rows
+
     def declare(
         self, source: Literal["batch", "state"], tensors: Iterable[tuple[str, Tensor]]
     ) -> None:
         """Tensors that exist before the step."""
         for name, tensor in tensors:
-            if source == "batch":
-                self._from_batch.add(_storage(tensor))
             if (state := health(tensor)) is not Health.FINITE:
                 is_named_so = source == "batch" and "mask" in name.lower()
                 is_constant = source == "state" and not tensor.requires_grad
@@ -100,10 +122,12 @@ class Provenance(TorchDispatchMode):
                 self.last_broken_operand = origin
         largest = largest_magnitude(operands)
         result = func(*args, **kwargs)
-        is_from_batch = any(_storage(tensor) in self._from_batch for tensor in operands)
+        owners = {self._from_batch[x] for x in map(_storage, operands) if x in self._from_batch}
         for _, tensor in named_tensors(args[0] if result is None and args else result):
-            if is_from_batch:
-                self._from_batch.add(_storage(tensor))
+            if owners:
+                owner = next(iter(owners)) if len(owners) == 1 else None
+                if self._from_batch.setdefault(_storage(tensor), owner) != owner:
+                    self._from_batch[_storage(tensor)] = None
             if (state := health(tensor)) is not Health.FINITE:
                 self._mark(tensor, self._blame(name, state, tainted, largest))
         return result
@@ -134,9 +158,9 @@ class Provenance(TorchDispatchMode):
     def _mark(self, tensor: Tensor, origin: Origin) -> None:
         self._origins[_storage(tensor)] = origin
         # The first tensor with a row for each sample. Later ones may have mixed the rows.
-        has_rows = tensor.shape[:1] == (self.batch_size,) and _storage(tensor) in self._from_batch
-        if has_rows and not origin.rows and origin.source != "state":
-            origin.rows = bad_rows(tensor)
+        if _storage(tensor) in self._from_batch and not origin.rows and origin.source != "state":
+            owner = self._from_batch[_storage(tensor)]
+            origin.rows = self.rows.of(tensor) if owner is None else [owner]
 
 
 def _storage(tensor: Tensor) -> StorageWeakRef:

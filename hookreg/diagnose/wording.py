@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import linecache
 
-from hookreg.core.batch import LastBatch, count_samples, named_tensors
+from hookreg.core.batch import LastBatch, named_tensors
 from hookreg.core.errors import some
-from hookreg.core.finite import Health, bad_rows, health
+from hookreg.core.finite import Health, health
 from hookreg.core.incident import Incident
 from hookreg.core.modules import named_modules
 from hookreg.core.task import Task
 from hookreg.diagnose.explain import Finding
 from hookreg.diagnose.places import Place
 from hookreg.diagnose.provenance import Origin
+from hookreg.diagnose.rows import Rows
 
 
 def to_incident(task: Task, finding: Finding) -> Incident:
@@ -21,6 +22,8 @@ def to_incident(task: Task, finding: Finding) -> Incident:
     facts = _operation_facts(task, origin) if origin.source in ("operation", "statistics") else []
     if origin.rows:
         facts.append(_name_rows(incident, origin.rows, finding.batch))
+    if origin.may_have_more_rows:
+        facts.append("The search ended there, so later rows may be bad too.")
     if len(task.step_batches) > 1:
         incident.details["batch"] = finding.position
         facts.append(f"It is batch {finding.position} of the step, counting from 0.")
@@ -37,8 +40,8 @@ def with_rows_of_output(task: Task, alarm: Incident) -> Incident:
     """For an alarm that no second run explains: the output still shows which rows it hit."""
     batch = task.last_batch
     for _, tensor in named_tensors(batch.model_output):
-        if tensor.shape[:1] == (count_samples(batch.sample),) and health(tensor) is Health.BROKEN:
-            alarm.message += f"\n{_name_rows(alarm, bad_rows(tensor), batch)}"
+        if health(tensor) is Health.BROKEN and (rows := Rows(batch).of(tensor)):
+            alarm.message += f"\n{_name_rows(alarm, rows, batch)}"
             break
     return alarm
 
@@ -46,7 +49,7 @@ def with_rows_of_output(task: Task, alarm: Incident) -> Incident:
 def _name_rows(incident: Incident, rows: list[int], batch: LastBatch) -> str:
     incident.rows = rows
     # A collate function may give the batch other rows than it has samples.
-    if batch.indices is None or len(batch.indices) != count_samples(batch.sample):
+    if batch.indices is None or len(batch.indices) != batch.size:
         return f"Rows of the batch: {some(map(str, rows))}."
     incident.samples = [batch.indices[row] for row in rows]
     return f"Samples: {some(map(str, incident.samples))}."

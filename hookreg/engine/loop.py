@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
+from contextlib import closing
 from functools import partial
 
 import torch
@@ -11,10 +12,12 @@ from torch import Tensor
 
 from hookreg.core import rng
 from hookreg.core.batch import LastBatch, map_tensors, own_copy, to_device
+from hookreg.core.batch_size import loader_sizes
 from hookreg.core.log import log
 from hookreg.core.losses import split_loss
 from hookreg.core.sections import OTHER
 from hookreg.core.state.optimization import OptimizerConfig
+from hookreg.core.task import Task
 from hookreg.engine.data.feed import Feed
 from hookreg.engine.engine import Engine, Rollback
 from hookreg.engine.parallel.flags import LoaderFailed
@@ -31,12 +34,17 @@ class Runner:
         self.plan = Plan(engine.task, feeds["train"], engine.parallelism)
         self._step_size = engine.task.settings[OptimizerConfig].accumulate_steps
         self._evaluate = self._forward if engine.optimization.needs_closure else None
+        self._sizer, self._loader_size = engine.state.sizer, loader_sizes(None)
         self._uneven: UnevenInputs | None = None
         if isinstance(engine.parallelism, ManagedDataParallel):
             flags = engine.control.take_flags, engine.control.apply_flags
             self._uneven = UnevenInputs(feeds["train"], engine.parallelism, *flags)
 
     def run(self) -> None:
+        with closing(self._sizer.layers):
+            self._run()
+
+    def _run(self) -> None:
         engine = self.engine
         engine.checkpointer.load()
         engine.progress.max_iteration = self.plan.count_iterations()
@@ -58,6 +66,7 @@ class Runner:
 
     def _run_phase(self, feed: Feed) -> None:
         engine, task = self.engine, self.task
+        self._loader_size = loader_sizes(getattr(feed, "loader", None))
         if task.train and self._uneven:
             self._uneven.begin_phase()
         while not (is_interrupted := self._is_interrupted()):
@@ -110,8 +119,12 @@ class Runner:
         whole = partial(map_tensors, torch.clone) if self._evaluate else own_copy
         sample = whole(batch.sample)
         engine.begin_batch(batch)
+        if batch.other_size is not None:
+            self._sizer.layers.watch()
         with task.autocast():
             batch.model_output = task.forward(sample)
+            if batch.other_size is not None:
+                self._confirm_size(batch)
             engine.after_forward()
             try:
                 result = task.compute_loss(batch.model_output, sample)
@@ -122,6 +135,19 @@ class Runner:
                 return torch.tensor(math.nan)
             loss, batch.loss_parts = split_loss(result)
         return loss
+
+    def _confirm_size(self, batch: LastBatch) -> None:
+        """For a batch that two sizes fit: the model's layers may have shown which it has."""
+        task, step = self.task, self.engine.state.step
+        by_size = getattr(task.batch_weight, "__func__", None) is Task.batch_weight
+        self._sizer.confirm(batch, "override Task.batch_weight" if by_size else None)
+        is_first = batch is step.batches[0]
+        for other in step.batches if is_first else [batch]:
+            self._sizer.follow(other)
+            if by_size and not other.is_filler:
+                other.weight = float(other.size or 0)
+        if is_first and task.train:  # no loss has been divided by it yet
+            step.expected_weight = self.engine.parallelism.expected_weight(step.weight)
 
     def _begin_phase(self) -> bool:
         """False when there is none left."""
@@ -152,8 +178,10 @@ class Runner:
                 raise
             batches, loader_failed = [], task.train  # the signal has killed its workers
         task.sections.enter(OTHER)
-        for batch in batches:
-            batch.weight = float(task.batch_weight(batch.sample))
+        for number, batch in enumerate(batches, feed.position):
+            expected = self._loader_size(number) if batch.indices is None else len(batch.indices)
+            self._sizer.measure(batch, batch.sample, expected)
+            task.weigh_batch(batch)
         try:
             if task.train and self._uneven:
                 return self._uneven.balance(batches, loader_failed=loader_failed)

@@ -14,6 +14,7 @@ from PIL import Image
 from torch import Tensor
 
 from hookreg.core.batch import named_tensors
+from hookreg.core.batch_parts import is_uniform, parts
 from hookreg.core.errors import ConfigError
 from hookreg.core.tensor_files import CorruptFile, read_tensors
 
@@ -39,7 +40,10 @@ def pictures_of(run_folder: Path, incident: Mapping[str, Any]) -> list[Picture]:
     except (ConfigError, CorruptFile):
         return []
     batch = batches[incident.get("details", {}).get("batch", -1)]["sample"]
-    images = next((x for _, x in named_tensors(batch) if _are_images(x, max(rows))), None)
+    listed = (x for x in parts(batch) if is_uniform(x) and len(x) > max(rows))
+    images: Any = next((x for _, x in named_tensors(batch) if _are_images(x, max(rows))), None)
+    if images is None:
+        images = next((x for x in listed if all(map(_is_image, x))), None)
     if images is None:
         return []
     captions = [f"sample {n}" for n in samples] if samples else [f"row {n}" for n in rows]
@@ -47,10 +51,16 @@ def pictures_of(run_folder: Path, incident: Mapping[str, Any]) -> list[Picture]:
     return [Picture(caption, _as_png(images[row])) for caption, row in shown]
 
 
+def _is_image(item: object) -> bool:
+    return isinstance(item, Tensor) and item.ndim == 3 and _are_images(item[None], 0)
+
+
 def _are_images(tensor: Tensor, last_row: int) -> bool:
-    is_real = tensor.layout == torch.strided and not tensor.is_complex()
-    has_channels = tensor.ndim == 4 and bool({tensor.shape[1], tensor.shape[3]} & {1, 3})
-    return is_real and has_channels and len(tensor) > last_row and tensor.numel() > 0
+    is_real = tensor.layout == torch.strided and not (tensor.is_complex() or tensor.is_nested)
+    has_channels = (
+        is_real and tensor.ndim == 4 and bool({tensor.shape[1], tensor.shape[3]} & {1, 3})
+    )
+    return has_channels and len(tensor) > last_row and tensor.numel() > 0
 
 
 def _as_png(image: Tensor) -> str:

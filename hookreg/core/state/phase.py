@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from hookreg.core import rng
-from hookreg.core.batch import count_samples, to_device
+from hookreg.core.batch import to_device
 from hookreg.core.meters import load_meter, meter_state
 from hookreg.core.protocols import Meter
 from hookreg.core.readings import Reading, Readings
@@ -27,6 +27,7 @@ class Phase:
             meter.reset()
         self.held_random: rng.RandomState | None = None  # training's, during a test phase
         self._train_modes: dict[nn.Module, bool] = {}
+        self.measured: dict[str, Any] = {}  # its results, before any hook has logged
         self._samples = 0
         self._sums: dict[str, tuple[float, float]] = {}
         self._unread: list[tuple[Readings, Reading, Sequence[str], float]] = []
@@ -60,7 +61,7 @@ class Phase:
     def add(self, step: Step) -> None:
         for batch in step.batches:
             if not batch.is_filler:
-                self._samples += count_samples(batch.sample) or 0
+                self._samples += batch.size or 0
                 if batch.weight and batch.numbers is not None:
                     names = ("loss", *batch.loss_parts)
                     self._unread.append((step.readings, batch.numbers, names, batch.weight))
@@ -80,6 +81,7 @@ class Phase:
         results.update((name, total / weight) for name, (total, weight) in totals["sums"].items())
         for name, meter in self.meters.items():
             results.update(_flatten(name, meter.compute() if totals["sums"] else float("nan")))
+        self.measured = results
         return results
 
     def load_state_dict(self, state: Mapping[str, Any], device: torch.device) -> None:

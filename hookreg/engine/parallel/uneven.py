@@ -5,8 +5,10 @@ from __future__ import annotations
 import copy
 from collections.abc import Callable, Sequence
 
+import torch
+
 from hookreg.core import rng
-from hookreg.core.batch import LastBatch, to_device
+from hookreg.core.batch import LastBatch, map_tensors, to_device
 from hookreg.core.errors import ConfigError
 from hookreg.core.log import log
 from hookreg.core.state.optimization import OptimizerConfig
@@ -15,6 +17,12 @@ from hookreg.engine.parallel.base import TakeFlags
 from hookreg.engine.parallel.ddp import DdpConfig
 from hookreg.engine.parallel.flags import Flags, Load, LoaderFailed, SyncPoint
 from hookreg.engine.parallel.managed import ManagedDataParallel
+
+
+def _as_filler(batch: LastBatch) -> LastBatch:
+    # Cloned, or a view would travel with all that it is a view of.
+    sample = map_tensors(torch.clone, to_device(batch.sample, rng.CPU))
+    return LastBatch(sample, is_filler=True, size=batch.size, layout=batch.layout)
 
 
 class UnevenInputs:
@@ -78,10 +86,9 @@ class UnevenInputs:
             return batches
         # A real batch, so that the model, the loss and the hooks run as on any other rank.
         source = counts.index(max(counts))
-        own_sample = to_device(batches[-1].sample, rng.CPU) if self.task.rank == source else None
-        sample = parallelism.broadcast(own_sample, source)
-        fillers = range(max(counts) - len(batches))
-        return [*batches, *(LastBatch(copy.deepcopy(sample), is_filler=True) for _ in fillers)]
+        filler = _as_filler(batches[-1]) if self.task.rank == source else LastBatch()
+        filler = parallelism.broadcast(filler, source)
+        return [*batches, *(copy.deepcopy(filler) for _ in range(max(counts) - len(batches)))]
 
     def _describe(self, loads: Sequence[Load]) -> str:
         totals = self.parallelism.gather(self.feed.count_batches())

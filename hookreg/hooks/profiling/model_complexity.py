@@ -13,7 +13,7 @@ from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
-from hookreg.core.batch import count_samples, named_tensors
+from hookreg.core.batch import named_tensors
 from hookreg.core.hook import Hook, Stage, Switch
 from hookreg.core.log import log
 from hookreg.core.registry import register_hook
@@ -71,8 +71,8 @@ class ModelComplexity(Hook):
 
     def _run(self, task: Task) -> int:
         if self.input_shape is None:
-            run_forward(task, sample := fresh_sample(task, task.last_batch))
-            return count_samples(sample) or 1
+            run_forward(task, fresh_sample(task, task.last_batch))
+            return task.last_batch.size or 1
         like = next(task.base_model.parameters())
         task.base_model(like.new_zeros(1, *self.input_shape))
         return 1

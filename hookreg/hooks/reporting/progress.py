@@ -11,7 +11,6 @@ from typing import TYPE_CHECKING, ClassVar
 
 from pydantic import PositiveInt
 
-from hookreg.core.batch import count_samples
 from hookreg.core.hook import Hook, Stage
 from hookreg.core.log import log
 from hookreg.core.registry import register_hook
@@ -60,7 +59,7 @@ class Progress(Hook):
         steps_left = None if task.max_iteration is None else task.max_iteration - task.iteration
         seconds = self._seconds / self._steps
         eta = None if steps_left is None else max(steps_left, 0) * seconds
-        samples = sum(count_samples(batch.sample) or 0 for batch in task.step_batches)
+        samples = sum(batch.size or 0 for batch in task.step_batches)
         task.log(step_seconds=seconds, eta_seconds=eta)
         if self._recent and len(self._recent) == self._recent.maxlen:
             seconds = sum(self._recent) / len(self._recent)
