@@ -9,6 +9,7 @@ from typing import Any
 
 from torch import nn
 
+from hookreg.core.batch_size import BatchSizer
 from hookreg.core.protocols import Meter, Services
 from hookreg.core.sections import Sections
 from hookreg.core.state.optimization import Optimization
@@ -33,6 +34,7 @@ class FromHooks:
 class RunState:
     optimization: Optimization
     step: Step  # the latest, which hooks still read when it is over
+    sizer: BatchSizer
     phase: Phase = field(default_factory=Phase)
     progress: Progress = field(default_factory=Progress)
     sections: Sections = field(default_factory=Sections)
