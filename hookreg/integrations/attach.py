@@ -16,11 +16,11 @@ from torch.optim import Optimizer
 from hookreg.config.composition import save_config
 from hookreg.config.hosted import as_config, hosted_task
 from hookreg.core import rng
-from hookreg.core.batch import LastBatch, count_samples
+from hookreg.core.batch import LastBatch
 from hookreg.core.errors import ConfigError, TrainingAborted
 from hookreg.core.hook import Hook
 from hookreg.core.log import log
-from hookreg.core.losses import split_loss
+from hookreg.core.losses import checked_weight, split_loss
 from hookreg.core.modules import unwrap
 from hookreg.core.state.optimization import AmpConfig, OptimizerConfig
 from hookreg.core.task import Task
@@ -28,9 +28,15 @@ from hookreg.diagnose.alarms import Alarms
 from hookreg.diagnose.hosted import RecordedTask
 from hookreg.engine.engine import Engine
 from hookreg.engine.run_folder import logging_for
+from hookreg.integrations import accelerate
 from hookreg.integrations.calls import CallRecorder
+from hookreg.integrations.untrained import check_updates, report_untrained
 
 _attached: list[Attachment] = []
+_NEVER_STEPPED = (
+    "run.step was never called. A loop that steps the optimizer itself, as a Trainer does, "
+    "goes unguarded"
+)
 
 
 def attach(
@@ -46,6 +52,7 @@ def attach(
 
     `state` is what `state_dict` gave in an earlier run. Nothing is restored without it.
     """
+    accelerate.check_optimizer(optimizer)
     cfg = as_config(overrides)
     task, plan = hosted_task(RecordedTask, cfg, model, optimizer, scheduler=scheduler, hooks=hooks)
     # A notebook's cell that is run again.
@@ -112,7 +119,7 @@ class Attachment:
     def step(self, loss: Tensor | Mapping[str, Any], weight: float | Tensor | None = None) -> bool:
         """Backward, guards and update. True if the optimizer stepped.
 
-        `weight` is how many things the loss is the mean of; by default, the model's input rows.
+        `weight` is how many things the loss is the mean of; by default, the batch's samples.
         """
         engine = self._engine
         if not engine.is_open:
@@ -142,13 +149,17 @@ class Attachment:
         engine = self._engine
         try:
             if engine.is_open:
-                with engine.running(), self._recorder.own_step():
+                with engine.running(), self._recorder.own_step() as calls:
                     if engine.state.step.is_open:
                         self._end_short_step()
                     else:
                         self._restore_statistics()
                     if self.task.batches:
                         engine.end_phase()
+                    # A resumed run may have nothing left to do.
+                    if not self._has_run and (calls or not self.task.iteration):
+                        report_untrained(self.task, _NEVER_STEPPED)
+                    check_updates(self.task)
                     engine.finish()
         finally:
             self._detach()
@@ -188,11 +199,15 @@ class Attachment:
         if loss.is_cpu or self._ddp is not None:  # where guards look before the backward pass
             self._trace_if_broken(loss, batch)
         ends_step = self._ends_step()
+        if held_back := ends_step and accelerate.holding_back():
+            accelerate.check_count(held_back, self._step_size)
         self._take_back_gradients()
         with torch.autocast(task.device.type, enabled=False):
             engine.take_batch(batch, loss, self._step_size)
             _keep_calls_with_gradient(batch)
-            updated = ends_step and engine.end_step()
+            if held_back:  # then the backward pass was under DDP's no_sync
+                engine.parallelism.all_reduce_gradients()
+            updated = ends_step and self._end_step()
             self.skipped = ends_step and not updated
             engine.end_batch()
         if not ends_step:
@@ -203,14 +218,26 @@ class Attachment:
             engine.take_snapshot()
         return updated
 
+    def _end_step(self) -> bool:
+        if (held_back := accelerate.holding_back()) is None:
+            return self._engine.end_step()
+        with accelerate.stepping(held_back):
+            return self._engine.end_step()
+
     def _as_batch(self, loss: Tensor, weight: float | Tensor | None, calls: list[Any]) -> LastBatch:
         given = [*calls[-1]["args"], *calls[-1]["kwargs"].values()] if calls else []
         sample = {"input": given[0] if given else None, "calls": calls, "loss": loss.detach()}
-        weight = float((count_samples(given) or 1) if weight is None else weight)
-        if not 0 <= weight < math.inf:
-            raise ConfigError(f"A batch's weight is a count, such as of its tokens, not {weight}.")
         random = calls[0]["random"] if calls else rng.torch_state(self.task.device)
-        return LastBatch(sample, weight=weight, random=random, model_output=self._recorder.output)
+        batch = LastBatch(sample, random=random, model_output=self._recorder.output)
+        # The target is out of sight, but the output has its rows.
+        inputs = given[0] if len(given) == 1 else dict(enumerate(given))
+        sizer, output = self._engine.state.sizer, batch.model_output
+        is_plain = isinstance(inputs, Tensor) and isinstance(output, Tensor)
+        sizer.measure(batch, (inputs, output) if is_plain else {"input": inputs, "target": output})
+        if batch.other_size is not None:
+            sizer.confirm(batch, "pass weight= to run.step" if weight is None else None)
+        batch.weight = checked_weight((batch.size or 1) if weight is None else weight)
+        return batch
 
     def _trace_if_broken(self, loss: Tensor, batch: LastBatch) -> None:
         """There will be no backward pass to show which calls and rows this loss comes from."""
@@ -241,7 +268,7 @@ class Attachment:
     def _end_short_step(self) -> None:
         self._take_back_gradients()
         self._engine.parallelism.all_reduce_gradients()
-        self.skipped = not self._engine.end_step()
+        self.skipped = not self._end_step()
         self._engine.end_batch(is_new=False)
 
     def _detach(self) -> None:

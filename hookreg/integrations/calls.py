@@ -9,10 +9,11 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from hookreg.core import rng, torch_internals
 from hookreg.core.batch import named_tensors
+from hookreg.core.taps import Tap
 from hookreg.core.task import Task
 from hookreg.core.torch_internals import tree_map_only
 
@@ -27,7 +28,7 @@ class CallRecorder:
     def __init__(self, task: Task, on_first_call: Callable[[], None]) -> None:
         """`on_first_call` is told before each call that no earlier one is waiting beside."""
         model, self.device, self.sections = task.model, task.device, task.sections
-        self.model = model
+        self.model, self.layers = model, task.run_state.sizer.layers
         self.on_first_call = on_first_call
         self.calls: deque[Call] = deque(maxlen=MAX_CALLS)
         self.output: Any = None
@@ -35,7 +36,8 @@ class CallRecorder:
         # Calls in training mode that no backward pass has reached, by the id of their gradients.
         self._waiting: set[int] = set()
         pre_hooks, hooks = torch_internals.forward_hook_dicts(model)
-        self._taps = _Tap(self._before, pre_hooks), _Tap(self._after, hooks)
+        self._taps = Tap(self._before, pre_hooks), Tap(self._after, hooks)
+        self.layers.watch()
         self._handles = (
             model.register_forward_pre_hook(self._taps[0], prepend=True, with_kwargs=True),
             model.register_forward_hook(self._taps[1]),
@@ -43,9 +45,8 @@ class CallRecorder:
 
     def remove(self) -> None:
         for tap, handle in zip(self._taps, self._handles, strict=True):
-            handle.remove()
-            while tap.copied_into:
-                tap.copied_into.pop().pop(handle.id, None)
+            tap.remove(handle)
+        self.layers.close()
         self.calls.clear()
 
     def _before(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
@@ -56,6 +57,7 @@ class CallRecorder:
         if not torch.is_grad_enabled():
             return
         self.sections.enter("forward")
+        self.layers.seen = None
         kind = self.device.type
         self.calls.append(
             {
@@ -98,32 +100,6 @@ class CallRecorder:
             self.in_own_step, self.output = False, None
             self.calls.clear()
             self._waiting.clear()
-
-
-class _Tap:
-    """A module hook that is dead in a copy or a pickle of the model."""
-
-    def __init__(self, listener: Callable[..., None] | None = None, home: object = None) -> None:
-        self.home = id(home)  # the model's dict of hooks
-        self.copied_into: list[dict[int, Any]] = []
-        self.listener = listener
-        self.uncompiled = listener and torch.compiler.disable(listener)
-
-    def __call__(self, _module: nn.Module, *seen: Any) -> None:
-        if self.listener is None or self.uncompiled is None:
-            return
-        if torch.compiler.is_compiling():
-            self.uncompiled(*seen)
-        else:
-            self.listener(*seen)
-
-    def __deepcopy__(self, memo: dict[int, Any]) -> _Tap:
-        if self.home in memo:
-            self.copied_into.append(memo[self.home])
-        return _Tap()
-
-    def __reduce__(self) -> tuple[type[_Tap], tuple[()]]:
-        return _Tap, ()
 
 
 def _detached(value: Any) -> Any:

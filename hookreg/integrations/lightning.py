@@ -22,13 +22,17 @@ from torch.optim import Optimizer
 from hookreg.config.composition import save_config
 from hookreg.config.hosted import as_config, hosted_task
 from hookreg.core import rng
-from hookreg.core.batch import LastBatch, count_samples, own_copy
+from hookreg.core.batch import LastBatch, own_copy
+from hookreg.core.batch_size import loader_sizes
 from hookreg.core.errors import ConfigError
 from hookreg.core.hook import Hook
+from hookreg.core.log import log
+from hookreg.core.losses import checked_weight
 from hookreg.core.task import Task
 from hookreg.diagnose.hosted import LightningTask
 from hookreg.engine.engine import Engine
 from hookreg.engine.run_folder import logging_for
+from hookreg.integrations.untrained import check_updates, report_untrained
 
 __all__ = ["Guards"]
 
@@ -55,10 +59,13 @@ class Guards(Callback):
         self._weight = weight
         self._state: Mapping[str, Any] | None = None
         self._plugin: _GuardedPrecision | None = None
+        self._loader_size = loader_sizes(None)
+        self._has_trained = False
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         if stage == "fit":
             _check_trainer(trainer, pl_module)
+            self._has_trained = False
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if len(trainer.optimizers) != 1:
@@ -76,12 +83,15 @@ class Guards(Callback):
         if task.max_iteration is None and trainer.num_training_batches != float("inf"):
             steps = trainer.estimated_stepping_batches
             task.run_state.progress.max_iteration = int(steps) if 0 < steps < float("inf") else None
-        self.task = task
+        assert isinstance(task, LightningTask)
+        self.task, task.weight_function, self._has_trained = task, self._weight, True
         engine = Engine(task, plan, save_config)
         with engine.running():
             engine.checkpointer.load_from_host(state)
             engine.start()
-        self._plugin = _GuardedPrecision(trainer.precision_plugin, engine)
+        engine.state.sizer.layers.watch()
+        self._loader_size = loader_sizes(trainer.train_dataloader)
+        self._plugin = _GuardedPrecision(trainer.precision_plugin, engine, self._weight is None)
         trainer.strategy.precision_plugin = self._plugin
 
     def _config_for(self, trainer: Trainer) -> DictConfig:
@@ -107,10 +117,15 @@ class Guards(Callback):
         if not engine.task.in_phase:  # here, because a resume in mid-epoch skips the epoch's start
             with engine.running():
                 engine.begin_phase()
+            self._loader_size = loader_sizes(trainer.train_dataloader)
         takes_index = is_param_in_hook_signature(pl_module.training_step, "batch_idx", min_args=2)
-        weight = (count_samples(batch) or 1) if self._weight is None else self._weight(batch)
-        sample = {"arguments": (own_copy(batch), batch_idx)[: 1 + takes_index]}
-        self._plugin.batch = LastBatch(sample, weight=float(weight))
+        self._plugin.batch = seen = LastBatch(
+            {"arguments": (own_copy(batch), batch_idx)[: 1 + takes_index]}
+        )
+        engine.state.sizer.measure(seen, batch, self._loader_size(batch_idx))
+        seen.weight = checked_weight(
+            (seen.size or 1) if self._weight is None else self._weight(batch)
+        )
 
     def on_train_batch_end(self, trainer: Trainer, *_: Any, **__: Any) -> None:
         assert self._plugin is not None
@@ -129,9 +144,16 @@ class Guards(Callback):
         if self._plugin is not None:
             engine = self._plugin.engine
             with engine.running():
+                if not engine.task.iteration:
+                    report_untrained(engine.task, "training_step never returned a loss")
+                check_updates(engine.task)
                 engine.finish()
             self._state = engine.checkpointer.state.capture_for_host(all_ranks=True)
             self._hand_back(trainer)
+
+    def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if not (self._has_trained or trainer.global_step):
+            log.warning("Nothing was trained under hookreg's guards: fit had no batch to run.")
 
     def on_exception(
         self, trainer: Trainer, pl_module: LightningModule, exception: BaseException
@@ -144,6 +166,7 @@ class Guards(Callback):
     def _hand_back(self, trainer: Trainer) -> None:
         assert self._plugin is not None
         self._plugin.release_schedulers()
+        self._plugin.engine.state.sizer.layers.close()
         trainer.strategy.precision_plugin, self._plugin = self._plugin.replaced, None
 
     def state_dict(self) -> dict[str, Any]:
@@ -189,7 +212,8 @@ def _check_trainer(trainer: Trainer, module: LightningModule) -> None:
 class _GuardedPrecision(Precision):
     """It leaves casting to the plugin that it replaces, and that one's scaler unused."""
 
-    def __init__(self, replaced: Precision, engine: Engine) -> None:
+    def __init__(self, replaced: Precision, engine: Engine, weighs_by_size: bool) -> None:
+        self.weighs_by_size = weighs_by_size
         self.replaced = replaced
         self.precision = replaced.precision
         self.engine = engine
@@ -211,6 +235,7 @@ class _GuardedPrecision(Precision):
         if not engine.state.step.is_open:
             engine.take_snapshot()
         self.batch.random = rng.torch_state(engine.task.device)
+        engine.state.sizer.layers.seen = None
         engine.task.sections.enter("forward")
         with self.forward_context():
             yield
@@ -218,8 +243,16 @@ class _GuardedPrecision(Precision):
     def backward(self, tensor: Tensor, model: Any, *_: Any, **__: Any) -> None:
         batches = model.trainer.accumulate_grad_batches
         with self.engine.running():
+            if self.batch.other_size is not None:
+                self._confirm_size()
             self.engine.take_batch(self.batch, tensor, batches, divided_by=batches)
         self._has_run = True
+
+    def _confirm_size(self) -> None:
+        remedy = "pass weight= to Guards" if self.weighs_by_size else None
+        self.engine.state.sizer.confirm(self.batch, remedy)
+        if self.weighs_by_size:
+            self.batch.weight = float(self.batch.size or 1)
 
     def optimizer_step(  # type: ignore[override]  # Lightning's own two bases disagree
         self, optimizer: Optimizer, model: LightningModule, closure: Callable[[], Any], **_: Any
