@@ -29,6 +29,9 @@ def is_unhandled(name: str) -> bool:
 class Interrupted(KeyboardInterrupt, SystemExit):
     """Ctrl-C, after saving. A script that does not catch it ends quietly, with 130."""
 
+    def __repr__(self) -> str:
+        return f"SystemExit({self.code})"  # as for any other signal, in logs and in outcome.json
+
 
 def exit_for(number: int) -> BaseException:
     if number != signal.SIGINT:

@@ -450,3 +450,12 @@ def test_a_model_that_writes_to_its_batch_is_pointed_out():
     assert (
         "writes to its batch in place" in incident_of(model=net, train_data=marked_data(5)).message
     )
+
+
+def test_memory_that_dropout_has_not_yet_written_is_not_blamed():
+    torch.use_deterministic_algorithms(True)  # which fills such memory with NaN
+    try:
+        incident = incident_of(model=faulty_net("backward"), train_data=marked_data(9))
+    finally:
+        torch.use_deterministic_algorithms(False)
+    assert (incident.kind, incident.module) == ("nonfinite_gradient", "2.1")
