@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import pdb
 from collections.abc import Callable, Iterable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,15 +14,20 @@ from hookreg.config.composition import save_config
 from hookreg.config.hook_entries import with_passed
 from hookreg.config.replay import task_for_dump
 from hookreg.core import rng
+from hookreg.core.buffers import BufferSnapshot
 from hookreg.core.hook import Hook
 from hookreg.core.incident import Incident
 from hookreg.core.log import as_plain_text
 from hookreg.core.task import Task
+from hookreg.diagnose.crash import explain_crash
+from hookreg.diagnose.crash.scene import Crash
+from hookreg.diagnose.crash.second_run import error_again
 from hookreg.diagnose.debugger import debug_at
 from hookreg.diagnose.dump import load_dump, read_dump
 from hookreg.diagnose.explain import explain
 from hookreg.diagnose.wording import to_incident
 from hookreg.engine.launch import launch
+from hookreg.engine.rewind import rewound
 
 
 def run(task: Task, hooks: Iterable[Hook] = ()) -> dict[str, Any]:
@@ -49,6 +56,8 @@ def replay(
     with rng.preserved():
         task = task_for_dump(dump, model=model, loss=loss, task_class=task_class)
         load_dump(task, dump)
+        if dump.get("crash"):
+            return _replay_crash(task, dump["crash"], debug=debug)
         try:
             finding = explain(task)
         except (AttributeError, TypeError) as error:
@@ -61,4 +70,18 @@ def replay(
         if debug:
             print(as_plain_text(incident.message))
             debug_at(task, finding)
+    return incident
+
+
+def _replay_crash(task: Task, details: dict[str, Any], *, debug: bool) -> Incident | None:
+    buffers = BufferSnapshot(*task.root_modules())
+    buffers.take()
+    batch = task.step_batches[min(details.get("batch", 0), len(task.step_batches) - 1)]
+    scene = details["stage"], partial(rewound, task, buffers), batch
+    if (error := error_again(Crash(task, RuntimeError(), *scene))) is None:
+        return None
+    incident = explain_crash(Crash(task, error, *scene))
+    if debug:
+        print(as_plain_text(incident.message))
+        pdb.post_mortem(error.__traceback__)
     return incident

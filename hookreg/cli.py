@@ -24,11 +24,10 @@ from hookreg.config.search_path import not_searching, searching
 from hookreg.config.settings import in_sweep
 from hookreg.config.validation import validate
 from hookreg.config.versions import VERSION_BASE
-from hookreg.core.errors import ConfigError, TrainingAborted, exit_status, suggest
+from hookreg.core.errors import ConfigError, RankFailed, TrainingAborted, exit_status, suggest
 from hookreg.core.hook import names_by_event
 from hookreg.core.log import as_plain_text
 from hookreg.engine.parallel.group import DistributedConfig, world_size
-from hookreg.engine.watchdog.thread import RankFailed
 from hookreg.launcher import RanksEnded, launch_ranks
 from hookreg.sweeps import run_job
 
@@ -69,7 +68,9 @@ def _ending_cleanly() -> Iterator[None]:
     except (ConfigError, RankFailed, TrainingAborted, KeyboardInterrupt) as error:
         if isinstance(error, ConfigError | RankFailed):
             prefix = "Error: " if isinstance(error, ConfigError) else ""
-            print(as_plain_text(f"{prefix}{error}"), file=sys.stderr)
+            notes = [x for x in getattr(error, "__notes__", ()) if x.startswith("Crashed at")]
+            text = "\n".join([f"{prefix}{error}", *notes]).replace("\n  ", "\n")
+            print(as_plain_text(text), file=sys.stderr)
         sys.exit(exit_status(error))
 
 

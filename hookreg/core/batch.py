@@ -37,6 +37,7 @@ class LastBatch:
     model_output: Any = None
     loss: Tensor | None = None
     loss_parts: dict[str, Tensor] = field(default_factory=dict)
+    on_host: Any = None  # the sample as it was read, which outlives a fault of the device
     unreadable: Mapping[int, str] = field(
         default_factory=dict
     )  # samples left out, with their errors

@@ -96,3 +96,7 @@ def first_line(error: BaseException) -> str:
         return f"{[text, *original][-1]:.500}"
     line = text.partition("\n")[0]
     return f"{type(error).__name__}: {line:.500}" if line else type(error).__name__
+
+
+class RankFailed(RuntimeError):
+    """Another rank has raised, and has shown its traceback."""

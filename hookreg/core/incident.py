@@ -67,5 +67,5 @@ class Incident:
         if self.iteration is None:
             return f"{self.kind}: {self.message}"
         if self.kind == "exception" and self.place in self.message:
-            return self.message
+            return self.message.replace("\n  ", "\n")
         return f"{_OUTCOMES[self.action]} at {self.place}, {self.kind}: {self.message}"

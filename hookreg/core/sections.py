@@ -21,6 +21,9 @@ class Sections:
     """The parts of a step do not nest: each lasts until the next is entered."""
 
     def __init__(self) -> None:
+        self.reset()
+
+    def reset(self) -> None:
         self.current = OTHER
         self.listeners: list[Callable[[str], None]] = []
         self.detail: str | None = None  # a place within the section, such as a hook

@@ -40,6 +40,8 @@ class Host:
     owns_run: bool = False
     # Events that it cannot fire, each with the reason.
     missing_events: Mapping[str, str] = field(default_factory=dict)
+    # What its users call the parts of a step that it cannot tell apart.
+    stage_names: Mapping[str, str] = field(default_factory=dict)
 
 
 RUNNER = Host("hookreg.run", owns_run=True)

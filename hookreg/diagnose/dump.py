@@ -54,6 +54,7 @@ def write_dump(task: Task, incident: Incident, folder: Path) -> None:
             for batch in task.step_batches
             if not batch.is_filler
         ],
+        "crash": incident.details if incident.kind == "exception" else None,
         "rank": (task.rank, task.world_size),
         "loss": plain_state_dict(loss) if isinstance(loss, nn.Module) else {},
         "unsaved_buffers": {n: b for n, b in named_buffers(model).items() if n not in weights},

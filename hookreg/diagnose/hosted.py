@@ -37,6 +37,7 @@ class RecordedTask(HostedTask):
         missing_events=dict.fromkeys(
             ("on_phase_start", "on_phase_end"), "it does not see your loop's epochs"
         ),
+        stage_names={"loss": "your loop, after the model"},
     )
     can_rerun_loss = False
 
@@ -91,6 +92,7 @@ class LightningTask(HostedTask):
     host = Host(
         "Lightning",
         missing_events={"on_forward": "training_step does not show the model's output"},
+        stage_names={"forward": "training_step", "loop": "the Trainer, outside training_step"},
     )
     weight_function: Callable[[Any], float] | None = None  # of `Guards`
 

@@ -79,10 +79,10 @@ def _recompiles(task: Task, window: Window) -> Incident | None:
             return Incident(
                 "recompiles",
                 f"torch.compile has recompiled {getattr(code, 'co_qualname', code)} in "
-                f"{len(seconds)} steps, which took {sum(seconds):.1f} s beside {_ms(window.seconds)} "
-                f"for a usual one. At its limit it stops compiling that function.\nThe guard that "
-                f"failed last: {reason:.300}\nKeep a number that changes in a tensor. For shapes that "
-                "change, pad them, or compile with dynamic=True.",
+                f"{len(seconds)} steps, which took {sum(seconds):.1f} s. A usual one takes "
+                f"{_ms(window.seconds)}, and at its limit it stops compiling that function.\n"
+                f"The last reason: {reason.strip():.300}\nKeep a number that changes in a tensor. "
+                "Pad shapes that change, or compile with dynamic=True.",
                 details={"steps": len(seconds), "seconds": sum(seconds)},
             )
     return None
@@ -124,8 +124,8 @@ def _straggler(task: Task, window: Window) -> Incident | None:
     return Incident(
         "straggler",
         f"rank {rank} keeps the others waiting: its part of a step takes {_ms(own)}, and theirs "
-        f"{_ms(others)}.\nLook for larger batches or slower data there, a hook that runs only there, "
-        "or a busy or throttled device. HOOKS=[perf_stats] shows where each rank's time goes.",
+        f"{_ms(others)}.\nLook for larger batches or slower data there, a hook that runs only "
+        "there, or a busy or throttled device. HOOKS=[perf_stats] shows each rank's times.",
         rank=rank,
         details={"seconds": own, "others_seconds": others},
     )

@@ -4,15 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from signal import Signals
 
-from hookreg.core.errors import TrainingAborted
+from hookreg.core.errors import ConfigError, RankFailed, TrainingAborted
 from hookreg.core.hook import Hook
 from hookreg.core.incident import Incident
 from hookreg.engine.dispatch import Dispatcher
 from hookreg.engine.outcome import IncidentLog
 from hookreg.engine.parallel.base import Parallelism
-from hookreg.engine.parallel.flags import Flags, Load, LoaderFailed, OutOfStep, SyncPoint
+from hookreg.engine.parallel.flags import Failure, Flags, Load, LoaderFailed, OutOfStep, SyncPoint
 from hookreg.engine.signals import SignalWatch
 
 
@@ -31,13 +32,15 @@ class Control:
         self.signal: Signals | None = None
         self.abort: Incident | None = None  # the first with the action `stop`
         self.state_is_suspect = False
+        self.has_crashed = False  # some rank has, and all are leaving together
         self._hooks, self._parallelism, self._signals = hooks, parallelism, signals
         self._task, self._state = hooks.task, hooks.task.run_state
         self.listeners: list[Callable[[Incident], None]] = []
         self.incident_log = IncidentLog(hooks.task)
         self._has_checkpoint = has_checkpoint
         self._unsent = Flags()
-        self._local_vetoes = 0  # by rank_local hooks, which wait for the last of them
+        self._others_error: BaseException | None = None
+        parallelism.take_flags, parallelism.apply_flags = self.take_flags, self.apply_flags
 
     # On one rank.
 
@@ -71,8 +74,9 @@ class Control:
             step.vetoes += 1
             self._unsent.skip |= self._task.train and self._parallelism.is_distributed
 
-    def wants_to_abort(self) -> bool:
-        return any(incident.action == "stop" for incident in self._unsent.incidents)
+    def stop_incident(self) -> Incident | None:
+        """Agreed on or not."""
+        return self.abort or next((x for x in self._unsent.incidents if x.action == "stop"), None)
 
     def must_sync_after_step(self) -> bool:
         """Several ranks send their requests with the next gradients instead."""
@@ -124,11 +128,25 @@ class Control:
         if any(flags.incidents for flags in ranks):
             self.accept(_distinct([flags.incidents for flags in ranks]))
             self.sync()  # a hook may have answered one, in on_incident, on its rank alone
-        if any(flags.loader_failed for flags in ranks):
+        if crash := next((flags.crash for flags in ranks if flags.crash), None):
+            self.has_crashed, self._others_error = True, crash.as_error()
+            raise self._others_error
+        if any(flags.dropped_out for flags in ranks):
             raise LoaderFailed
 
-    def accept(self, incidents: Sequence[Incident]) -> None:
-        """Incidents that every rank has."""
+    def drop_out(self, seconds: float, crash: Failure | None = None) -> bool:
+        """Leave the step, and take the other ranks along. False if they do not come in time."""
+        own = replace(self.take_flags(), dropped_out=True, crash=crash)
+        if (ranks := self._parallelism.drop_out(own, seconds)) is None:
+            self._unsent.incidents += own.incidents
+            return False
+        with suppress(LoaderFailed, RankFailed, ConfigError):
+            self.apply_flags(ranks)
+        return True
+
+    def accept(self, incidents: Sequence[Incident], *, write: bool | None = None) -> None:
+        """Incidents that every rank has. By default rank 0 writes them."""
+        write = self._parallelism.is_primary if write is None else write
         step = self._state.step
         for incident in incidents:
             if incident.action == "stop":
@@ -137,7 +155,7 @@ class Control:
                 step.rollback = step.rollback or incident
             # If it is not open, a skip was for one rank's test batch, which is past.
             step.vetoes += incident.action != "warn" and step.is_open
-            self.incident_log.record(incident, write=self._parallelism.is_primary)
+            self.incident_log.record(incident, write=write)
             for listener in self.listeners:
                 listener(incident)
             if not self.incident_log.is_ignored(incident):
@@ -148,10 +166,8 @@ class Control:
         step = self._state.step
         if not self._parallelism.is_distributed:
             return step.vetoes > 0
-        has_vetoed = step.vetoes > self._local_vetoes
-        self._local_vetoes = step.vetoes
+        has_vetoed, step.vetoes_seen = step.vetoes > step.vetoes_seen, step.vetoes
         if (has_vetoed and not hook.rank_local) or hook is self._hooks.last_rank_local:
-            self._local_vetoes = 0
             self.sync(SyncPoint.AFTER_BACKWARD)
             return step.vetoes > 0
         return False
@@ -162,6 +178,8 @@ class Control:
 
     def is_agreed(self, error: BaseException) -> bool:
         """Whether all ranks are leaving with this error."""
+        if error is self._others_error:
+            return True
         if isinstance(error, TrainingAborted):
             return error.incident is self.abort
         is_exit = isinstance(error, SystemExit | KeyboardInterrupt)

@@ -88,9 +88,12 @@ class Dispatcher:
         """Whether the hook that is running comes after all others."""
         return str(self._sections.detail).startswith(f"the hook {self.plan[-1].name}, ")
 
-    def fire_exception(self, error: BaseException) -> None:
-        """Tell every hook, whatever the others do."""
-        for hook, handler, _ in self._handlers["on_exception"]:
+    def fire_exception(self, error: BaseException, *, savers: bool) -> None:
+        """Tell each hook, whatever the others do. Those from the first that saves on come later."""
+        handlers = self._handlers["on_exception"]
+        saving = (n for n, (hook, _, _) in enumerate(handlers) if hook.stage is Stage.SAVE)
+        first = next(saving, len(handlers))
+        for hook, handler, _ in handlers[first:] if savers else handlers[:first]:
             try:
                 handler(self.task, error)
             except (Exception, SystemExit):

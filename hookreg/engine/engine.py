@@ -13,9 +13,8 @@ from __future__ import annotations
 import copy
 import logging
 import time
-import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 from torch import Tensor
@@ -39,6 +38,7 @@ from hookreg.engine.checkpoints.store import CheckpointConfig, FileStore
 from hookreg.engine.control import Control
 from hookreg.engine.data.feed import Feed
 from hookreg.engine.dispatch import Dispatcher
+from hookreg.engine.failure import FailureHandler
 from hookreg.engine.parallel import choose_parallelism
 from hookreg.engine.services import HookServices
 from hookreg.engine.signals import SignalWatch, exit_for
@@ -66,7 +66,8 @@ class Engine:
         self.task, self.host = task, task.settings.host
         self.state = state = task.run_state
         self.progress, self.optimization = state.progress, state.optimization
-        state.from_hooks, state.sections.listeners = FromHooks(), []
+        state.from_hooks, state.step = FromHooks(), Step(state.step.readings, [])
+        state.sections.reset()
         self.hooks = Dispatcher(task, hooks)
         self.parallelism = parallelism = choose_parallelism(task)
         if self.optimization.needs_closure and (
@@ -87,9 +88,9 @@ class Engine:
             state.folder, store = self._folder, FileStore(self._folder)
             resources.enter_context(watching_registrations())
             self.control = Control(self.hooks, parallelism, signals or SignalWatch(), store.paths)
-            self.checkpointer = Checkpointer(
-                self.hooks, parallelism, self.control, store, feeds or {}
-            )
+            parts = self.hooks, parallelism, self.control
+            self.checkpointer = Checkpointer(*parts, store, feeds or {})
+            self.failures = FailureHandler(*parts, self.checkpointer, feeds or {})
             state.services = HookServices(self.hooks, self.control, self.checkpointer, self.buffers)
             self._resources: ExitStack | None = resources.pop_all()
 
@@ -115,8 +116,10 @@ class Engine:
         finally:
             logs.speaker.reset(token)
 
-    def start(self) -> None:
-        """After the checkpointer has loaded whatever the run resumes from."""
+    def start(self, hosts_state: Mapping[str, Any] | None = None) -> None:
+        """The runner has loaded its checkpoint by now. Another host passes what it has kept."""
+        if not self.host.owns_run:
+            self.checkpointer.load_from_host(hosts_state)
         self._has_started = True
         outcome.begin(self.task, self.hooks.plan)
         self.control.incident_log.expect_repeats()
@@ -126,6 +129,10 @@ class Engine:
                 self._enter_phase()
         self.safe_point()
         self._await_step()
+
+    def state_dict(self, *, all_ranks: bool = False) -> dict[str, Any]:
+        """For a host's own checkpoint. With `all_ranks`, all must call it together."""
+        return self.checkpointer.state.capture_for_host(all_ranks=all_ranks)
 
     def safe_point(self, *, sync: bool = True) -> None:
         """Between steps, where saving and leaving lose nothing."""
@@ -171,44 +178,31 @@ class Engine:
         outcome.record(self.task, stop_reason=self.control.stop_reason)
         self._close(failed=False)
 
-    def fail(self, error: BaseException, *, save: bool = False) -> None:
-        """End the run, with any open step undone. `save` says that the state is whole."""
+    def fail(
+        self, error: BaseException, *, batch: LastBatch | None = None, save: bool = False
+    ) -> None:
+        """End the run, with any open step undone.
+
+        `batch` is one that the host was running, and has not handed over. `save` says that the
+        error is not this run's, and has left its state whole.
+        """
         if not self.is_open:
             return
-        try:
-            if self._has_started:
-                self._report_failure(error, save=save)
-        finally:
-            self._close(failed=True)
-
-    def _report_failure(self, error: BaseException, *, save: bool) -> None:
-        control, checkpointer = self.control, self.checkpointer
-        try:
-            checkpointer.writer.wait()
-        except (Exception, KeyboardInterrupt) as failure:
-            log.error("The last checkpoint is not written: %r", failure)
-        self.hooks.fire_exception(error)
-        is_agreed = control.is_agreed(error)
-        try:
-            is_undone = self.undo_step()
-            if (is_undone and is_agreed) or save:
-                checkpointer.rescue(together=is_agreed)
-        except Exception:
-            log.exception("The state before the bad step could not be saved.")
-        if not (is_agreed or isinstance(error, SystemExit | TrainingAborted)):
-            # For the log file. The terminal gets it from whoever catches the error.
-            log.debug("The run failed.\n%s", "".join(traceback.format_exception(error)).rstrip())
-        control.record_unsent()
-        outcome.record(self.task, error=error)
-        if self.host.owns_run and (paths := checkpointer.store.paths()):
-            how = f"To resume, run the same command, with CHECKPOINT.DIR={self._folder.path}"
-            log.warning("Last good checkpoint: %s\n%s", paths[-1], how)
+        with logs.logging_for(None if self.host.owns_run else self.task):
+            try:
+                if batch is not None:
+                    self._add_to_step(batch)
+                if self._has_started:
+                    self.failures.handle(error, self.undo_step, save=save)
+            finally:
+                self._close(failed=True)
 
     def _close(self, *, failed: bool) -> None:
         resources, self._resources = self._resources, None
         with resources or ExitStack():
-            self.state.phase.leave_eval(self.task.device)
             self.parallelism.close(failed=failed)
+            with suppress(RuntimeError):  # a device that has failed takes no random state
+                self.state.phase.leave_eval(self.task.device)
 
     def _fire(self, event: str) -> None:
         self.hooks.fire(event)
@@ -301,16 +295,30 @@ class Engine:
 
         `random` is the state from before they were fetched, to go back to if the run ends here.
         """
-        state, progress = self.state, self.progress
-        state.step = step = Step(state.step.readings, batches)
-        step.is_open, step.before = True, (progress.batches, state.phase.meter_states(), random)
-        self.checkpointer.can_save = False
+        step, progress = self._open_step(batches, random), self.progress
         if progress.train:
             if self.optimization.has_new_groups():
                 self.task.list_parameters()
                 self.parallelism.wrap_model()
             self.optimization.begin_step(progress)
             step.expected_weight = self.parallelism.expected_weight(weight)
+
+    def _open_step(self, batches: list[LastBatch], random: RandomState | None) -> Step:
+        state, previous = self.state, self.state.step
+        state.step = step = Step(previous.readings, batches)
+        step.is_open, step.before = (
+            True,
+            (self.progress.batches, state.phase.meter_states(), random),
+        )
+        last = previous.last_batch
+        step.previous = last.size, last.on_host, previous.seconds
+        self.checkpointer.can_save = False
+        return step
+
+    def _add_to_step(self, batch: LastBatch) -> None:
+        step = self.state.step if self.state.step.is_open else self._open_step([], None)
+        step.batches.append(batch)
+        step.last_batch = batch
 
     def begin_batch(self, batch: LastBatch) -> None:
         self.state.step.last_batch = batch
@@ -342,18 +350,16 @@ class Engine:
         if not step.vetoes or self.parallelism.is_distributed or not self.host.owns_run:
             if weight := step.last_batch.weight:
                 loss = self.optimization.scale(loss, weight * divided_by, step.expected_weight)
-            self.parallelism.backward(loss, step, self.control.take_flags)
+            self.parallelism.backward(loss, step)
         step.grad_norms = None
 
     def take_batch(
         self, batch: LastBatch, loss: Tensor, batches_in_step: int, divided_by: int = 1
     ) -> None:
         """All of the above, for a host that gets batches one by one and has computed the loss."""
-        if self.state.step.is_open:
-            self.state.step.batches.append(batch)
-        else:
-            self.begin_step([batch], batch.weight * batches_in_step)
-        self.state.step.last_batch = batch
+        if not self.state.step.is_open:
+            self.begin_step([], batch.weight * batches_in_step)
+        self._add_to_step(batch)
         self._fire("on_forward")
         self.after_loss(loss if divided_by == 1 else loss.detach() * divided_by)
         self.backward(loss, divided_by)
@@ -379,6 +385,7 @@ class Engine:
         if not commits:
             self._undo(step)
         elif train:
+            step.is_updating = True
             if before_update is not None:
                 before_update()
             state.sections.enter("optimizer")
@@ -391,6 +398,7 @@ class Engine:
             state.phase.add(step)
         state.sections.enter(OTHER)
         self.progress.end_step(updated=commits and train)
+        step.is_updating = False
         step.seconds = time.perf_counter() - self._step_began
         step.data_seconds = self._batch_came - self._step_began
         # In a test phase the ranks are at different batches.
@@ -399,7 +407,7 @@ class Engine:
 
     def _check_gradients(self, step: Step) -> bool:
         """Reduce them, and let the hooks see them. False if no rank had any data."""
-        weight, flags, incidents = self.parallelism.reduce(step, self.control.take_flags)
+        weight, flags, incidents = self.parallelism.reduce(step)
         if flags:
             self.control.apply_flags(flags)
         if incidents and not step.vetoes:

@@ -47,8 +47,8 @@ def _install() -> None:
     warnings.showwarning = show_and_copy  # type: ignore[assignment]
     _installed.callback(uninstall)
     for name, logger in list(logging.root.manager.loggerDict.items()):
-        # torch's loggers with handlers of their own pass nothing up. One with none prints by default.
-        is_torchs = name.partition(".")[0] == "torch" and isinstance(logger, logging.Logger)
+        # These have handlers of their own. Giving one to another would silence its default.
+        is_torchs = name.partition(".")[0] == "torch"
         if is_torchs and isinstance(logger, logging.Logger) and not logger.propagate:
             logger.addHandler(copier)
             _installed.callback(logger.removeHandler, copier)

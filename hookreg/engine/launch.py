@@ -11,8 +11,8 @@ from hookreg.engine.data import make_feeds
 from hookreg.engine.engine import Engine, SaveConfig
 from hookreg.engine.loop import Runner
 from hookreg.engine.signals import SignalWatch
-from hookreg.engine.watchdog.thread import Watchdog
 from hookreg.engine.train_mode import set_train_mode
+from hookreg.engine.watchdog.thread import Watchdog
 
 
 def launch(task: Task, hooks: Sequence[Hook], save_config: SaveConfig) -> None:
@@ -31,11 +31,17 @@ def launch(task: Task, hooks: Sequence[Hook], save_config: SaveConfig) -> None:
             Runner(engine, feeds, signals).run()
         except BaseException as error:
             is_agreed = engine is not None and engine.control.is_agreed(error)
-            cause = None if is_agreed else watchdog.first_failure(error)
+            # The others are told of a crash only once it is explained, and they may then save too.
+            is_crash = (
+                engine and engine.failures.as_crash(error) and not watchdog.has_heard_of_failure()
+            )
+            cause = None if is_agreed or is_crash else watchdog.first_failure(error)
             # A broken connection is only how this rank has learnt of another's failure.
             shown = error if cause is None else cause.as_error()
             if engine is not None:
                 engine.fail(shown)
+                if is_crash and not engine.control.has_crashed:
+                    watchdog.first_failure(error)
             if shown is error:
                 raise
             raise shown from None

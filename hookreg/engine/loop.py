@@ -18,11 +18,11 @@ from hookreg.core.losses import split_loss
 from hookreg.core.sections import OTHER
 from hookreg.core.state.optimization import OptimizerConfig
 from hookreg.core.task import Task
+from hookreg.engine.data.bad_samples import BadSamples
 from hookreg.engine.data.feed import Feed
 from hookreg.engine.engine import Engine, Rollback
+from hookreg.engine.parallel.ddp import DdpConfig
 from hookreg.engine.parallel.flags import LoaderFailed
-from hookreg.engine.parallel.managed import ManagedDataParallel
-from hookreg.engine.parallel.uneven import UnevenInputs
 from hookreg.engine.plan import Plan
 from hookreg.engine.signals import SignalWatch
 
@@ -35,10 +35,9 @@ class Runner:
         self._step_size = engine.task.settings[OptimizerConfig].accumulate_steps
         self._evaluate = self._forward if engine.optimization.needs_closure else None
         self._sizer, self._loader_size = engine.state.sizer, loader_sizes(None)
-        self._uneven: UnevenInputs | None = None
-        if isinstance(engine.parallelism, ManagedDataParallel):
-            flags = engine.control.take_flags, engine.control.apply_flags
-            self._uneven = UnevenInputs(feeds["train"], engine.parallelism, *flags)
+        self._bad_samples = BadSamples(engine.task, feeds)
+        engine.control.listeners.append(self._bad_samples.hear)
+        self._sizer, self._loader_size = engine.state.sizer, loader_sizes(None)
 
     def run(self) -> None:
         with closing(self._sizer.layers):
@@ -67,8 +66,8 @@ class Runner:
     def _run_phase(self, feed: Feed) -> None:
         engine, task = self.engine, self.task
         self._loader_size = loader_sizes(getattr(feed, "loader", None))
-        if task.train and self._uneven:
-            self._uneven.begin_phase()
+        if task.train:
+            engine.parallelism.begin_train_phase(feed)
         while not (is_interrupted := self._is_interrupted()):
             random = rng.torch_state(task.device)
             if not (batches := self._fetch(feed, random)):
@@ -99,6 +98,7 @@ class Runner:
         engine.begin_step(batches, sum([batch.weight for batch in batches]), random)
         for batch in batches:
             task.sections.enter("data")
+            engine.state.step.last_batch, batch.on_host = batch, batch.sample
             if task.device != rng.CPU:
                 batch.sample = to_device(batch.sample, task.device)
             batch.sample = task.prepare(batch)
@@ -155,7 +155,7 @@ class Runner:
             phase = self.plan.next_phase() if self.control.stop_reason is None else None
         except Exception:
             # The signal may have killed the loader's workers.
-            if self.signals.received and not self._uneven:
+            if self.signals.received and not self.engine.parallelism.is_distributed:
                 self.engine.safe_point()
             raise
         if phase is not None:
@@ -165,28 +165,28 @@ class Runner:
     def _is_interrupted(self) -> bool:
         if self.task.train:
             return self.control.stop_reason is not None or self.plan.train_phase_is_over()
-        return self.signals.received is not None or self.control.wants_to_abort()
+        return self.signals.received is not None or self.control.stop_incident() is not None
 
     def _fetch(self, feed: Feed, random: rng.RandomState) -> list[LastBatch]:
         """A step's batches together, so that their weights are known."""
-        task, loader_failed = self.task, False
+        task = self.task
         try:
             batches = feed.take(self._step_size if task.train else 1)
+            for number, batch in enumerate(batches, feed.position):
+                if batch.unreadable:
+                    self._bad_samples.check(batch, feed)
+                known = self._loader_size(number) if batch.indices is None else len(batch.indices)
+                self._sizer.measure(batch, batch.sample, known or None)
+                if not batch.is_filler:
+                    task.weigh_batch(batch)
+            task.sections.enter(OTHER)
+            return self.engine.parallelism.balance(feed, batches) if task.train else batches
         except Exception:
-            if not self.signals.received:
-                raise
-            batches, loader_failed = [], task.train  # the signal has killed its workers
-        task.sections.enter(OTHER)
-        for number, batch in enumerate(batches, feed.position):
-            expected = self._loader_size(number) if batch.indices is None else len(batch.indices)
-            self._sizer.measure(batch, batch.sample, expected)
-            task.weigh_batch(batch)
-        try:
-            if task.train and self._uneven:
-                return self._uneven.balance(batches, loader_failed=loader_failed)
-            if loader_failed:
-                raise LoaderFailed
-        except LoaderFailed:
             rng.set_state(random, task.device)
-            raise
-        return batches
+            if not (feed.has_failed and self.signals.received):
+                raise
+        # The signal has killed the loader's workers.
+        if task.train:
+            self.control.drop_out(task.settings[DdpConfig].stall_timeout)
+            raise LoaderFailed
+        return []

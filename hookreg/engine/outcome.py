@@ -78,6 +78,8 @@ class IncidentLog:
             return
         if incident.action == "warn":
             log.warning("%s\nSilence:   add HOOKS.IGNORE_INCIDENTS=[%s]", incident, incident.kind)
+        elif incident.kind == "exception":  # the terminal gets it with the traceback
+            log.debug("%s", incident)
         else:
             log.log(logging.ERROR if incident.action == "stop" else logging.WARNING, "%s", incident)
         if write and self._task.run_state.folder is not None:

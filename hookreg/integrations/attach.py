@@ -82,8 +82,7 @@ class Attachment:
         self._ddp = next(replicas, None)
         self._step_size = self.task.settings[OptimizerConfig].accumulate_steps
         with engine.running():
-            engine.checkpointer.load_from_host(state)
-            engine.start()
+            engine.start(state)
             if not self.task.in_phase:
                 engine.begin_phase()
             engine.checkpointer.mark_saved()  # until there is a step to save
@@ -100,13 +99,27 @@ class Attachment:
         if error is None or isinstance(error, _StopRequested):
             self.close()
             return error is not None and error.args[0] is self
-        if self._engine.is_open:
-            self._restore_statistics()
-        # It came from the loop and not from an update, so the state is whole.
-        with logging_for(self.task):
-            self._engine.fail(error, save=isinstance(error, TrainingAborted | KeyboardInterrupt))
-        self._detach()
+        try:
+            if self._engine.is_open:
+                self._fail(error)
+        finally:
+            self._detach()
         return False
+
+    def _fail(self, error: BaseException) -> None:
+        """It came from the loop and not from an update, so the state is whole."""
+        section = self.task.sections.current
+        is_anothers = any(x.startswith("Crashed at") for x in getattr(error, "__notes__", ())) or (
+            section != "forward" and any(x.task.sections.current == "forward" for x in _attached)
+        )
+        if is_anothers or isinstance(error, TrainingAborted | KeyboardInterrupt):
+            self._restore_statistics()
+            self._engine.fail(error, save=True)
+            return
+        calls = list(self._recorder.calls)[-1:] if section in ("forward", "loss") else []
+        with self._recorder.own_step():
+            batch = self._as_batch(torch.zeros(()), 1, calls) if calls else None
+            self._engine.fail(error, batch=batch)
 
     @contextmanager
     def forward(self) -> Iterator[None]:
@@ -125,7 +138,7 @@ class Attachment:
         if not engine.is_open:
             raise RuntimeError("This run has ended. Attach again to train on.")
         try:
-            with engine.running(), self._recorder.own_step() as calls:
+            with self._recorder.own_step() as calls, engine.running():
                 updated = self._step(loss, weight, calls)
         except BaseException:
             self._detach()
@@ -142,14 +155,14 @@ class Attachment:
 
     def state_dict(self) -> dict[str, Any]:
         """The counters and the hooks' state, such as the loss scale and the averaged model."""
-        return self._engine.checkpointer.state.capture_for_host(all_ranks=False)
+        return self._engine.state_dict()
 
     def close(self) -> None:
         """What leaving the block does. Batches that are left over make a last, short step."""
         engine = self._engine
         try:
             if engine.is_open:
-                with engine.running(), self._recorder.own_step() as calls:
+                with self._recorder.own_step() as calls, engine.running():
                     if engine.state.step.is_open:
                         self._end_short_step()
                     else:

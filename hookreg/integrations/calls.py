@@ -57,6 +57,7 @@ class CallRecorder:
         if not torch.is_grad_enabled():
             return
         self.sections.enter("forward")
+        self.output = None
         self.layers.seen = None
         kind = self.device.type
         self.calls.append(

@@ -31,7 +31,6 @@ from hookreg.core.losses import checked_weight
 from hookreg.core.task import Task
 from hookreg.diagnose.hosted import LightningTask
 from hookreg.engine.engine import Engine
-from hookreg.engine.logs import logging_for
 from hookreg.integrations.untrained import check_updates, report_untrained
 
 __all__ = ["Guards"]
@@ -87,8 +86,7 @@ class Guards(Callback):
         self.task, task.weight_function, self._has_trained = task, self._weight, True
         engine = Engine(task, plan, save_config)
         with engine.running():
-            engine.checkpointer.load_from_host(state)
-            engine.start()
+            engine.start(state)
         engine.state.sizer.layers.watch()
         self._loader_size = loader_sizes(trainer.train_dataloader)
         self._plugin = _GuardedPrecision(trainer.precision_plugin, engine, self._weight is None)
@@ -130,6 +128,7 @@ class Guards(Callback):
     def on_train_batch_end(self, trainer: Trainer, *_: Any, **__: Any) -> None:
         assert self._plugin is not None
         self._plugin.end_batch()
+        self._plugin.engine.task.sections.enter("data")  # also if training_step returned None
         self._plugin.release_schedulers()
         trainer.should_stop |= self._plugin.engine.control.stop_reason is not None
 
@@ -148,7 +147,7 @@ class Guards(Callback):
                     report_untrained(engine.task, "training_step never returned a loss")
                 check_updates(engine.task)
                 engine.finish()
-            self._state = engine.checkpointer.state.capture_for_host(all_ranks=True)
+            self._state = engine.state_dict(all_ranks=True)
             self._hand_back(trainer)
 
     def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -159,8 +158,9 @@ class Guards(Callback):
         self, trainer: Trainer, pl_module: LightningModule, exception: BaseException
     ) -> None:
         if self._plugin is not None:
-            with logging_for(self.task):
-                self._plugin.engine.fail(exception)
+            engine = self._plugin.engine
+            is_in_step = engine.task.sections.current == "forward"
+            engine.fail(exception, batch=self._plugin.batch if is_in_step else None)
             self._hand_back(trainer)
 
     def _hand_back(self, trainer: Trainer) -> None:
@@ -172,14 +172,14 @@ class Guards(Callback):
     def state_dict(self) -> dict[str, Any]:
         if self._plugin is None:
             return dict(self._state or {})
-        return self._plugin.engine.checkpointer.state.capture_for_host(all_ranks=False)
+        return self._plugin.engine.state_dict()
 
     def on_save_checkpoint(
         self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
     ) -> None:
         """Unlike `state_dict`, this is sure to be called on all ranks."""
         if self._plugin is not None and "callbacks" in checkpoint:
-            state = self._plugin.engine.checkpointer.state.capture_for_host(all_ranks=True)
+            state = self._plugin.engine.state_dict(all_ranks=True)
             checkpoint["callbacks"][self.state_key] = state
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:

@@ -18,8 +18,12 @@ class Step:
     # Losses are divided by this before the step's weight is known. The gradients are corrected.
     expected_weight = 1.0
     is_open = False  # until it is committed or skipped
+    is_updating = False  # from the optimizer's step until the counters have advanced
+    # The size of the batch before, that batch on the host, and its step's seconds. For a crash.
+    previous: tuple[int | None, Any, float] = (None, None, 0.0)
     accumulating = False
     vetoes = 0  # requests to skip it, roll back or stop
+    vetoes_seen = 0  # of those, by rank_local hooks, which wait for the last of them to sync
     rollback: Incident | None = None
     grad_norms: dict[str, float] | None = None
     modifiers: tuple[object, ...] = ()  # hooks that a closure has to call again

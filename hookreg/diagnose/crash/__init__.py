@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import linecache
 from contextlib import suppress
+from pathlib import Path
 
 from hookreg.core.errors import first_line
 from hookreg.core.incident import Incident
@@ -33,7 +34,7 @@ _AFTER_A_SECOND_RUN: tuple[Explainer, ...] = (
     tensors.shapes,
 )
 _STAGES = {
-    "data": "reading the data",
+    "data": "the loader",
     "forward": "the forward pass",
     "loss": "the loss",
     "meters": "a meter",
@@ -43,9 +44,11 @@ _STAGES = {
 }
 
 
-def explain_crash(crash: Crash, cause: str | None = None) -> Incident:
-    """`cause` is one that a guard has found already. If explaining fails, the general part is left."""
-    lines = [cause] if cause else None
+def explain_crash(crash: Crash) -> Incident:
+    """If explaining fails, the general part is left."""
+    lines = None
+    if guards := crash.cause_from_guard:
+        lines = [f"It was given a NaN or an infinity. {guards.kind}: {guards.message}"]
     try:
         lines = lines or _first(_AT_ONCE, crash)
         if lines is None and crash.can_run_again:
@@ -58,15 +61,19 @@ def explain_crash(crash: Crash, cause: str | None = None) -> Incident:
     incident = Incident("exception", "", "stop", module=crash.module_name).placed(crash.task)
     incident.rows, incident.samples = crash.rows or None, crash.samples or None
     incident.details = {"type": type(crash.error).__name__, "stage": crash.stage}
-    headline = f"Crashed at {incident.place} in {_STAGES[crash.stage]}"
+    stages = _STAGES | dict(crash.task.settings.host.stage_names)
+    headline = f"Crashed at {incident.place} in {stages[crash.stage]}"
     general = []
     with suppress(Exception):
         general = _general_part(crash)
     if crash.line is not None:
         incident.details["line"] = crash.line
+        headline += f" ({Path(crash.line).name})"
     if crash.batch is not None and len(crash.task.step_batches) > 1:
         incident.details["batch"] = crash.position
-    incident.message = "\n".join([f"{headline}.", first_line(crash.error), *general, *(lines or ())])
+    incident.message = "\n".join(
+        [f"{headline}.", first_line(crash.error), *general, *(lines or ())]
+    )
     return incident
 
 
@@ -85,10 +92,16 @@ def _general_part(crash: Crash) -> list[str]:
     if crash.module is not None:
         given = f", which was given {describe(crash.inputs)}" if crash.inputs else ""
         lines.append(f"In {crash.module_label}{given}.")
-    elif crash.stage in ("loss", "meters") and crash.batch is not None and crash.batch.target is not None:
+    elif (
+        crash.stage in ("loss", "meters")
+        and crash.batch is not None
+        and crash.batch.target is not None
+    ):
         output, target = describe(crash.batch.model_output), describe(crash.batch.target)
         lines.append(f"It was given the output {output} and the target {target}.")
     if crash.line is not None:
         file, _, number = crash.line.rpartition(":")
-        lines.append(f"At {crash.line}: {linecache.getline(file, int(number)).strip():.200}".rstrip(": "))
+        lines.append(
+            f"At {crash.line}: {linecache.getline(file, int(number)).strip():.200}".rstrip(": ")
+        )
     return lines + crash.remarks

@@ -97,7 +97,7 @@ def freed_graph(crash: Crash) -> list[str] | None:
     crash.remarks = []
     return [
         f"{some(held)} still holds the graph of an earlier step, and this step's loss uses it.",
-        "Keep it with .detach(), or compute it anew in each step. retain_graph=True only hides this.",
+        "Keep it with .detach(), or compute it in each step. retain_graph=True only hides this.",
     ]
 
 
@@ -123,7 +123,11 @@ class _Cuts(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
         name = getattr(func, "__name__", "")
-        name = getattr(getattr(func, "__self__", None), "__name__", name) if name == "__get__" else name
+        name = (
+            getattr(getattr(func, "__self__", None), "__name__", name)
+            if name == "__get__"
+            else name
+        )
         operands = [tensor for _, tensor in named_tensors([args, kwargs])]
         earlier = next((self.origins[id(x)][1] for x in operands if id(x) in self.origins), None)
         is_attached = any(tensor.requires_grad for tensor in operands)
@@ -144,7 +148,9 @@ def no_gradient(crash: Crash) -> list[str] | None:
         return None
     crash.remarks = []
     if not any(parameter.requires_grad for _, parameter in crash.task.trained_parameters):
-        return ["The loss has no gradient, because every parameter is frozen (requires_grad=False)."]
+        return [
+            "The loss has no gradient, because every parameter is frozen (requires_grad=False)."
+        ]
     if not torch.is_grad_enabled():
         return ["The loss has no gradient, because the run is inside torch.no_grad or its like."]
     cuts = _Cuts(Places(crash.task.base_model))
@@ -177,7 +183,7 @@ def _where(crash: Crash, place: Place) -> str:
 
 
 def failing_node(crash: Crash) -> None:
-    """Any other error in the backward pass has no frames of the model, so its node is looked for."""
+    """Any other error in the backward pass has no frame of the model, so look for its node."""
     if crash.stage != "backward" or not crash.is_reproduced or crash.module is not None:
         return
     places, started = Places(crash.task.base_model), list[Place]()

@@ -32,7 +32,9 @@ def killed_worker(crash: Crash) -> list[str] | None:
     if "Bus error" in how:
         return [*lines, "Shared memory may be full. Enlarge /dev/shm, or use fewer workers."]
     if re.search("Segmentation|Aborted|Floating point|Illegal|exit code", how):
-        advice = "To see where, read in the main process (no workers), under python -X faulthandler."
+        advice = (
+            "To see where, read in the main process (no workers), under python -X faulthandler."
+        )
         return [*lines, f"Code in the worker ended it, as a decoder may on a bad file. {advice}"]
     advice = "Look in dmesg, and use fewer workers, smaller samples or more memory."
     return [*lines, f"The system kills a process in this way when memory runs out. {advice}"]
@@ -75,8 +77,8 @@ def odd_sample(crash: Crash) -> list[str] | None:
             crash.read_samples = [index for index, form in by_index.items() if form != usual]
             odd = by_index[crash.read_samples[0]]
             return [
-                f"{crash.who()} {crash.verb('differs', 'differ')} in shape or type: {part} is {odd}, "
-                f"and {usual} in the other {count}.",
+                f"{crash.who()} {crash.verb('differs', 'differ')} in shape or type: {part} is "
+                f"{odd}, and {usual} in the other {count}.",
                 "Make all alike as they are read, as by converting, resizing or padding.",
             ]
         if others and crash.says("size|shape|stack|collate|resiz"):

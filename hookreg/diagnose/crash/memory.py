@@ -26,11 +26,13 @@ def out_of_memory(crash: Crash) -> list[str] | None:
         "activation checkpointing."
     )
     if crash.stage == "optimizer":
-        return ["It ran out of memory for the optimizer's own state, which no smaller batch spares."]
+        return [
+            "It ran out of memory for the optimizer's own state, which no smaller batch spares."
+        ]
     if (batch := crash.batch) is None:
         return ["It ran out of memory."]
     now = [tensor for _, tensor in crash.task.named_inputs(batch.sample)]
-    before = [tensor for _, tensor in named_tensors(crash.task.run_state.step.previous.on_host)]
+    before = [tensor for _, tensor in named_tensors(crash.task.run_state.step.previous[1])]
     seen = f"It ran out of memory on a batch of {describe(now)}"
     if not before:
         return [f"{seen}.", advice]

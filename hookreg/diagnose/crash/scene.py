@@ -6,6 +6,7 @@ import re
 import time
 import traceback
 from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -15,6 +16,7 @@ from hookreg.core import torch_internals
 from hookreg.core.batch import LastBatch, named_tensors
 from hookreg.core.datasets import FailedRead, describe_sample
 from hookreg.core.errors import some
+from hookreg.core.incident import Incident
 from hookreg.core.modules import named_modules
 from hookreg.core.task import Task
 from hookreg.diagnose.lines import is_framework, is_users
@@ -26,8 +28,11 @@ MAX_SECONDS = 30  # for all that is run again
 class Crash:
     task: Task
     error: Exception
-    stage: str  # data, forward, loss, meters, backward or optimizer; or "loop", for a host's own code
+    stage: str  # a section of the step; or "loop", for a host's own code
+    rewound: Callable[[], AbstractContextManager[None]]  # to the start of the step, for a while
     batch: LastBatch | None = None
+    is_intact: bool = False  # the state before the step
+    cause_from_guard: Incident | None = None
     read: FailedRead | None = None
     readers: Mapping[int, int] = field(default_factory=dict)  # the index in hand, by process id
     # What is found out.
@@ -65,7 +70,11 @@ class Crash:
         # A model from a library is as near as the user's own code comes.
         candidates = list(filter(is_users, places)) or [x for x in places if not is_framework(x)]
         self.line = candidates[-1] if candidates else None
-        if self.stage in ("loop", "loss") and self.module is not None and not self.task.can_rerun_loss:
+        if (
+            self.stage in ("loop", "loss")
+            and self.module is not None
+            and not self.task.can_rerun_loss
+        ):
             self.stage = "forward"
 
     def says(self, pattern: str) -> bool:
@@ -85,7 +94,9 @@ class Crash:
 
     @property
     def can_run_again(self) -> bool:
-        stages = ("forward", "backward", "loss") if self.task.can_rerun_loss else ("forward", "backward")
+        stages = (
+            ("forward", "backward", "loss") if self.task.can_rerun_loss else ("forward", "backward")
+        )
         return self.stage in stages and self.batch is not None and bool(self.batch.random)
 
     @property
@@ -110,7 +121,11 @@ class Crash:
         count = len(names or self.rows)
         if names:
             return f"Sample{'s' * (count > 1)} {some(names)}"
-        return f"Row{'s' * (count > 1)} {some(map(str, self.rows))} of the batch" if count else "The batch"
+        return (
+            f"Row{'s' * (count > 1)} {some(map(str, self.rows))} of the batch"
+            if count
+            else "The batch"
+        )
 
     def verb(self, one: str, many: str) -> str:
         return many if len(self.samples or self.rows) > 1 else one

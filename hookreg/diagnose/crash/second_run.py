@@ -62,7 +62,7 @@ def from_the_start(crash: Crash) -> Iterator[Callable[..., Tensor | None]]:
             has_loss = task.can_rerun_loss or crash.stage == "backward"
             return run_loss(task, output, sample) if has_loss else None
 
-    with task.services.step_rewound(), eagerly(task):
+    with crash.rewound(), eagerly(task):
         yield run
 
 
@@ -89,6 +89,11 @@ def error_of(
     return None
 
 
+def error_again(crash: Crash) -> Exception | None:
+    # Twice, for a fault in what one backward pass leaves behind for the next.
+    return error_of(crash, times=1 + (crash.stage == "backward"))
+
+
 def is_same(first: Exception | None, second: Exception) -> bool:
     """But for the numbers in the message."""
     texts = (re.sub(r"[-\d, ]+", "", first_line(x)) if x else None for x in (first, second))
@@ -100,8 +105,7 @@ def reproduce(crash: Crash) -> None:
         torch_internals.COMPILED_CHILD in dict(module.named_children())
         for module in crash.task.model.modules()
     )
-    # Twice, for a fault in what one backward pass leaves behind for the next.
-    again = error_of(crash, times=1 + (crash.stage == "backward"))
+    again = error_again(crash)
     if again is None and is_compiled:
         crash.remarks.append("Without torch.compile it runs, so the fault may lie in compiling it.")
     elif again is None:
@@ -131,7 +135,9 @@ def find_rows(crash: Crash) -> None:
     # Where the data is not at fault every row fails, and a few show that.
     if all(run(row, row + 1) for row in {0, size // 3, size // 2, size - 1}):
         if all(is_same(error, crash.cause) for error in results.values()):
-            crash.remarks.append("Each sample that was tried alone fails too, so no one is at fault.")
+            crash.remarks.append(
+                "It is not one sample's fault: each that was tried alone fails too."
+            )
         return
     found, pending = [], [(size // 2, size), (0, size // 2)]
     while pending and len(results) < MAX_RUNS:

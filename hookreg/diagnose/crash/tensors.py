@@ -23,7 +23,9 @@ _IGNORED_LABEL = -100
 
 
 def label_out_of_range(crash: Crash) -> list[str] | None:
-    if not crash.says(r"Target -?\d+ is out of bounds") or not (found := crash.local("input", "target")):
+    if not crash.says(r"Target -?\d+ is out of bounds") or not (
+        found := crash.local("input", "target")
+    ):
         return None
     scores, target = found
     ignored = crash.frames[-1].f_locals.get("ignore_index", _IGNORED_LABEL)
@@ -35,7 +37,11 @@ def _labels(crash: Crash, target: Tensor, classes: int, ignored: int) -> list[st
     if not is_bad.any():
         return None
     labels = _blame(crash, target, is_bad)
-    hint = "Do they count from 1?" if labels == [classes] else f"One to leave out is {ignored}."
+    hint = (
+        "Do they count from 1?"
+        if labels == [classes]
+        else f"To leave a sample out, label it {ignored}."
+    )
     return [
         f"{crash.who()} {crash.verb('has', 'have')} the label{'s' * (len(labels) > 1)} "
         f"{some(map(str, labels))}, and the model predicts {classes} classes.",
@@ -73,7 +79,11 @@ def too_long(crash: Crash) -> list[str] | None:
             if error_of(crash, partial(map_tensors, partial(_cut, dim, length, limit))) is None:
                 by_row = lengths(crash)
                 crash.rows, crash.remarks = [n for n, x in enumerate(by_row) if x > limit], []
-                who = f"{crash.who()} {crash.verb('is', 'are')}" if crash.rows else "Its sequences are"
+                who = (
+                    f"{crash.who()} {crash.verb('is', 'are')}"
+                    if crash.rows
+                    else "Its sequences are"
+                )
                 return [
                     f"The sequence is too long: {name} has positions for {limit} tokens. {who} "
                     f"{'up to ' * (len(crash.rows) > 1)}{max(by_row, default=length)} long.",
@@ -153,7 +163,9 @@ def device_assert(crash: Crash) -> list[str] | None:
     task, batch = crash.task, crash.batch
     host = None if batch is None else batch.on_host
     target = task.batch_target(host)
-    tables = {n: x for n, x in named_modules(task.base_model).items() if isinstance(x, nn.Embedding)}
+    tables = {
+        n: x for n, x in named_modules(task.base_model).items() if isinstance(x, nn.Embedding)
+    }
     integers = [x for _, x in named_tensors(host) if x.dtype in (torch.int64, torch.int32)]
     inputs = [x for x in integers if x is not target and x.ndim > 1]
     found = None
@@ -161,7 +173,9 @@ def device_assert(crash: Crash) -> list[str] | None:
         name = max(tables, key=lambda name: tables[name].num_embeddings)
         found = _indices(crash, inputs[0], tables[name].num_embeddings, name)
     scores = getattr(batch, "model_output", None)
-    is_labels = any(x is target for x in integers) and isinstance(scores, Tensor) and scores.ndim > 1
+    is_labels = (
+        any(x is target for x in integers) and isinstance(scores, Tensor) and scores.ndim > 1
+    )
     if found is None and is_labels and isinstance(scores, Tensor):
         dim = -1 if scores.shape[:-1] == target.shape else 1
         found = _labels(crash, target, scores.shape[dim], _IGNORED_LABEL)
@@ -169,10 +183,12 @@ def device_assert(crash: Crash) -> list[str] | None:
 
 
 def short_batch(crash: Crash) -> list[str] | None:
-    size, usual = getattr(crash.batch, "size", None), crash.task.run_state.step.previous.size
+    size, usual = getattr(crash.batch, "size", None), crash.task.run_state.step.previous[0]
     needs_batch = crash.says("more than 1 value per channel") and size == 1
     if needs_batch and not (usual and usual > 1):
-        return ["BatchNorm cannot train on one sample. Use larger batches, or GroupNorm or LayerNorm."]
+        return [
+            "BatchNorm cannot train on one sample. Use larger batches, or GroupNorm or LayerNorm."
+        ]
     if not (size and usual and size < usual and (needs_batch or crash.says(_SHAPES))):
         return None
     if not needs_batch and size > 1 and not crash.says(rf"\b{usual}\b"):
@@ -190,7 +206,9 @@ def short_batch(crash: Crash) -> list[str] | None:
 
 
 def devices(crash: Crash) -> list[str] | None:
-    if not crash.says(r"same device|on device \w+ is not on|two devices|Input type .* weight type.*cuda"):
+    if not crash.says(
+        r"same device|on device \w+ is not on|two devices|Input type .* weight type.*cuda"
+    ):
         return None
     stray = [
         f"{name}.{key}".lstrip(".") + f" ({tensor.device})"

@@ -22,8 +22,8 @@ class BadSamples:
         self._limit = task.settings[DataConfig].MAX_BAD_SAMPLES
 
     def hear(self, incident: Incident) -> None:
-        if incident.kind == KIND and incident.phase in self._feeds:
-            self._feeds[incident.phase].left_out.update(incident.samples or ())
+        if incident.kind == KIND:
+            self._feeds[str(incident.phase)].left_out.update(incident.samples or ())
 
     def check(self, batch: LastBatch, feed: Feed) -> None:
         for index, error in batch.unreadable.items():

@@ -84,7 +84,7 @@ class Feed(ABC):
         raise RuntimeError(f"Sample {index} could not be read, though it can now. {error}")
 
     def indices_of(self, number: int) -> Sequence[int] | None:
-        """Of a batch that came without them, `number` batches past `position`. For after a crash."""
+        """After a crash: of the batch `number` past `position`, which came without them."""
         return None
 
     @abstractmethod

@@ -94,7 +94,7 @@ class LoaderFeed(Feed):
         loader = self.loader
         if type(loader) is not DataLoader or loader.batch_sampler is None or self.caveats():
             return None
-        twin = DataLoader(
+        twin: DataLoader[Any] = DataLoader(
             range(len(loader.dataset)),  # type: ignore[arg-type]
             batch_sampler=loader.batch_sampler,
             generator=loader.generator,

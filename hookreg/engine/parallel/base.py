@@ -7,15 +7,16 @@ from typing import TypeVar
 
 from torch import Tensor
 
+from hookreg.core.batch import LastBatch
 from hookreg.core.hook import Hook
 from hookreg.core.incident import Incident
 from hookreg.core.protocols import Meter
 from hookreg.core.state.step import Step
 from hookreg.core.task import Task
+from hookreg.engine.data.feed import Feed
 from hookreg.engine.parallel.flags import Exchange, Flags, Load, SyncPoint
 
 Value = TypeVar("Value")
-TakeFlags = Callable[[], Flags]
 
 
 # What the gradients should have been divided by (0 if no rank had any data), the ranks' flags, and
@@ -29,6 +30,9 @@ class Parallelism:
     is_distributed = False
     # Of the last step, on all ranks together. It is a guess at the next one's.
     step_weight: float | None = None
+    # From `Control`, for the syncs that travel with the data and the gradients.
+    take_flags: Callable[[], Flags]
+    apply_flags: Callable[[Sequence[Flags]], None]
 
     def __init__(self, task: Task) -> None:
         self.task = task
@@ -53,6 +57,17 @@ class Parallelism:
     def exchange(self, point: SyncPoint, flags: Flags, load: Load) -> Exchange:
         return Exchange([load], [flags])
 
+    def drop_out(self, flags: Flags, seconds: float) -> list[Flags] | None:
+        """On one rank alone: join the others' next sync, whichever it is. None if that fails."""
+        return [flags]
+
+    def balance(self, feed: Feed, batches: list[LastBatch]) -> list[LastBatch]:
+        """A train step's batches with any fillers. Empty, on all ranks, when the epoch is over."""
+        return batches
+
+    def begin_train_phase(self, feed: Feed) -> None:
+        pass
+
     def check_same_plan(self, hooks: Sequence[Hook]) -> None:
         """Refuse ranks that would not come to the same sync points."""
 
@@ -63,11 +78,11 @@ class Parallelism:
         """What to divide a step's losses by, if this rank's batches weigh this much."""
         return own_weight or 1.0
 
-    def backward(self, loss: Tensor, step: Step, take_flags: TakeFlags) -> None:
+    def backward(self, loss: Tensor, step: Step) -> None:
         if step.last_batch.weight:  # else its loss is the mean of nothing
             loss.backward()
 
-    def reduce(self, step: Step, take_flags: TakeFlags) -> Reduction:
+    def reduce(self, step: Step) -> Reduction:
         """After the step's last backward pass. All ranks then have the same gradients."""
         return step.weight, [], []
 

@@ -22,7 +22,7 @@ from hookreg.core.settings import RunConfig
 from hookreg.core.state.optimization import OptimizerConfig
 from hookreg.core.state.step import Step
 from hookreg.core.task import Task
-from hookreg.engine.parallel.base import Parallelism, Reduction, TakeFlags, Value
+from hookreg.engine.parallel.base import Parallelism, Reduction, Value
 from hookreg.engine.parallel.flags import Exchange, Flags, Load, OutOfStep, SyncPoint
 from hookreg.engine.parallel.group import NO_TIMEOUT
 from hookreg.engine.parallel.meters import combine, keep_local
@@ -61,7 +61,7 @@ class DataParallel(Parallelism):
         self._receive: Callable[[], Exchange] | None = None
         self._busy = 0.0
         self._busy_since: float | None = None
-        self.batches_before = 0  # of this rank, in this epoch
+        self._batches_before = 0  # of this rank, in this epoch
 
     def close(self, *, failed: bool) -> None:
         self._patches.close()
@@ -90,22 +90,28 @@ class DataParallel(Parallelism):
 
     def _send(self, point: SyncPoint, flags: Flags, load: Load) -> Callable[[], Exchange]:
         """Returns at once, with the function that waits for the other ranks."""
-        self._stop_clock()
-        sent = torch.tensor([point, flags != _NO_FLAGS, *load], dtype=torch.float64)
-        received = [torch.empty_like(sent) for _ in range(self._control.world_size)]
-        work = dist.all_gather(received, sent, self._control.group, async_op=True)
-        self.task.sections.waiting_at = point
+        work, received = self._all_gather(point, flags, load)
 
         def receive() -> Exchange:
             work.wait()
             self.task.sections.waiting_at, self._busy_since = 0, time.perf_counter()
             rows = [row.tolist() for row in received]
-            if any(row[0] != point for row in rows):
+            if any(row[0] not in (point, SyncPoint.ANY) for row in rows):
                 raise OutOfStep("The ranks are out of step: another has skipped an update alone.")
             all_flags = self.gather(flags) if any(row[1] for row in rows) else []
             return Exchange([Load(*row[2:]) for row in rows], all_flags)
 
         return receive
+
+    def _all_gather(self, point: SyncPoint, flags: Flags, load: Load) -> tuple[Any, list[Tensor]]:
+        self._stop_clock()
+        sent = torch.tensor([point, flags != _NO_FLAGS, *load], dtype=torch.float64)
+        received = [torch.empty_like(sent) for _ in range(self._control.world_size)]
+        self.task.sections.waiting_at = point
+        return dist.all_gather(received, sent, self._control.group, async_op=True), received
+
+    def drop_out(self, flags: Flags, seconds: float) -> list[Flags] | None:
+        return None  # the others are somewhere in the host's code
 
     def _stop_clock(self) -> None:
         if self._busy_since is not None:
@@ -132,7 +138,7 @@ class DataParallel(Parallelism):
             self.step_weight = (max(self.gather(own_weight)) or 1.0) * self.task.world_size
         return self.step_weight / self._averaged_over
 
-    def backward(self, loss: Tensor, step: Step, take_flags: TakeFlags) -> None:
+    def backward(self, loss: Tensor, step: Step) -> None:
         self._stop_clock()  # the host's DDP waits for the others somewhere in there
         self._backward(loss, step)
 
@@ -155,11 +161,11 @@ class DataParallel(Parallelism):
         weight, batches = step.weight, sum(not batch.is_filler for batch in step.batches)
         loss_sum = weight and step.loss * weight
         self._stop_clock()
-        load, self._busy = Load(batches, weight, loss_sum, self.batches_before, self._busy), 0.0
+        load, self._busy = Load(batches, weight, loss_sum, self._batches_before, self._busy), 0.0
         self._receive = self._send(SyncPoint.WITH_GRADIENTS, flags, load)
 
-    def reduce(self, step: Step, take_flags: TakeFlags) -> Reduction:
-        self._send_with_gradients(step, take_flags())
+    def reduce(self, step: Step) -> Reduction:
+        self._send_with_gradients(step, self.take_flags())
         return self._weigh(step, self._receive_with_gradients())
 
     def _receive_with_gradients(self) -> Exchange:

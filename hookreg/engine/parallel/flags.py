@@ -1,16 +1,18 @@
 """What ranks tell each other when they synchronise.
 
-Each sends seven numbers: the sync point, whether it has any flag set, and its `Load`. Only if one has
-a flag set is there a second round, which carries the flags.
+Each sends seven numbers: the sync point, whether it has any flag set, and its `Load`. Only if one
+has a flag set is there a second round, which carries the flags.
 """
 
 from __future__ import annotations
 
 import enum
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+from hookreg.core.errors import ConfigError, RankFailed, TrainingAborted, exit_status
 from hookreg.core.incident import Incident
+from hookreg.engine.signals import exit_for
 
 
 class SyncPoint(enum.IntEnum):
@@ -18,6 +20,35 @@ class SyncPoint(enum.IntEnum):
     BEFORE_STEP = enum.auto()
     WITH_GRADIENTS = enum.auto()
     AFTER_BACKWARD = enum.auto()
+    ANY = enum.auto()  # for a rank that drops out of a step, and cannot know where the others are
+
+
+@dataclass(frozen=True)
+class Failure:
+    rank: int
+    status: int
+    summary: str
+    incident: dict[str, Any] | None = None
+
+    @classmethod
+    def of(cls, error: BaseException, rank: int) -> Failure:
+        incident = error.incident.record() if isinstance(error, TrainingAborted) else None
+        notes = "".join(f"\n{note}" for note in getattr(error, "__notes__", ()))
+        summary = f"{error}" if isinstance(error, ConfigError) else f"{error!r:.2000}{notes}"
+        return cls(rank, exit_status(error), summary, incident)
+
+    @property
+    def is_stall(self) -> bool:
+        return self.incident is not None and self.incident["kind"] == "stall"
+
+    def as_error(self) -> BaseException:
+        """What the other ranks raise, so that all end with the same status."""
+        if self.incident is not None:
+            return TrainingAborted(Incident(**self.incident))
+        if self.status > 128:
+            return exit_for(self.status - 128)
+        kind = ConfigError if self.status == 2 else RankFailed
+        return kind(f"On rank {self.rank}: {self.summary}")
 
 
 @dataclass
@@ -29,7 +60,8 @@ class Flags:
     signal: int | None = None
     state_is_suspect: bool = False  # a stop was asked for after an update
     unused: tuple[str, ...] = ()  # parameters that got no gradient here
-    loader_failed: bool = False
+    dropped_out: bool = False  # of this step: for a crash, or since a signal has killed its workers
+    crash: Failure | None = None
 
 
 class Load(NamedTuple):

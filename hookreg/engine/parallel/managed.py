@@ -8,6 +8,7 @@ unused, or it had no batch) finishes the reduction with zeros, and says so in it
 import operator
 from collections.abc import Sequence
 from contextlib import ExitStack
+from datetime import timedelta
 
 import torch
 import torch.distributed as dist
@@ -15,6 +16,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from hookreg.core import torch_internals
+from hookreg.core.batch import LastBatch
 from hookreg.core.buffers import buffer_slots
 from hookreg.core.errors import ConfigError, some
 from hookreg.core.incident import Incident
@@ -24,9 +26,11 @@ from hookreg.core.quantization import quantizer_buffers
 from hookreg.core.state.step import Step
 from hookreg.core.structure import Structure
 from hookreg.core.task import Task
-from hookreg.engine.parallel.base import Reduction, TakeFlags
+from hookreg.engine.data.feed import Feed
+from hookreg.engine.parallel.base import Reduction
 from hookreg.engine.parallel.ddp import DataParallel, DdpConfig
-from hookreg.engine.parallel.flags import Exchange, Flags, SyncPoint
+from hookreg.engine.parallel.flags import Exchange, Flags, Load, SyncPoint
+from hookreg.engine.parallel.uneven import UnevenInputs
 
 
 class ManagedDataParallel(DataParallel):
@@ -49,6 +53,7 @@ class ManagedDataParallel(DataParallel):
         self._outside: list[nn.Parameter] = []
         self._structure = Structure(task.base_model)
         self._list_buffers()
+        self._before_reduction: dict[nn.Parameter, object] | None = None  # each gradient's stamp
         self._unused: tuple[str, ...] = ()
 
     def _list_buffers(self) -> None:
@@ -123,7 +128,7 @@ class ManagedDataParallel(DataParallel):
         summed: torch.futures.Future[Tensor] = work.get_future().then(lambda done: done.value()[0])
         return summed
 
-    def backward(self, loss: Tensor, step: Step, take_flags: TakeFlags) -> None:
+    def backward(self, loss: Tensor, step: Step) -> None:
         batch, inside = step.last_batch, self._inside
         if batch is not step.batches[-1]:
             if loss.requires_grad:
@@ -131,23 +136,24 @@ class ManagedDataParallel(DataParallel):
             if step.batches[-1].is_filler and not batch.is_filler:
                 self._unused = self._without_gradient(inside)
             return
-        earlier = {p: _stamp(p) for p in inside} if len(step.batches) > 1 else {}
         missing: list[nn.Parameter] = []
 
         def send_flags() -> None:
             """They travel while DDP waits for the gradients, and so cost no wait of their own."""
-            missing.extend(p for p in inside if p.grad is None or earlier.get(p) == _stamp(p))
-            flags = take_flags()
+            missing.extend(self._not_reduced())
+            flags = self.take_flags()
             flags.unused = self._unused if batch.is_filler else self._without_gradient(missing)
             self._send_with_gradients(step, flags)
 
         if loss.requires_grad:
+            self._before_reduction = {p: _stamp(p) for p in inside} if len(step.batches) > 1 else {}
             if inside:
                 self._reducer.prepare_for_backward([loss])
             with loss.register_hook(lambda _: torch_internals.call_after_backward(send_flags)):
                 self._backward(loss, step)
         else:
             send_flags()
+        self._before_reduction = None
         if missing and not (self._ddp_finds_unused and len(missing) < len(inside)):
             self._backward_zeros(missing, prepare=not loss.requires_grad)
 
@@ -156,14 +162,35 @@ class ManagedDataParallel(DataParallel):
         unused -= self.task.run_state.optimization.replaced
         return tuple(n for n, p in self.task.trained_parameters if p in unused) if unused else ()
 
-    def stand_by(self, flags: Flags) -> list[Flags]:
-        """Take part, with no batch, in a step that the other ranks have begun."""
-        self.wrap_model()
-        step = Step(self.task.readings, [])
-        self._send_with_gradients(step, flags)
-        if self._inside:
-            self._backward_zeros(self._inside, prepare=True)
-        return self.reduce(step, Flags)[1]
+    def drop_out(self, flags: Flags, seconds: float) -> list[Flags] | None:
+        if self._receive is not None:  # its flags for this step are on their way already
+            return None
+        work, received = self._all_gather(SyncPoint.ANY, flags, Load())
+        try:
+            work.wait(timedelta(seconds=seconds))
+        except RuntimeError:  # they wait in a collective of the model's or the loss's, or are gone
+            return None
+        finally:
+            self.task.sections.waiting_at = 0
+        if self._inside and any(row[0] == SyncPoint.WITH_GRADIENTS for row in received):
+            is_reducing = self._before_reduction is not None
+            if missing := self._not_reduced() if is_reducing else self._inside:
+                self._backward_zeros(missing, prepare=not is_reducing)
+        return self.gather(flags)
+
+    def _not_reduced(self) -> list[nn.Parameter]:
+        before = self._before_reduction or {}
+        return [p for p in self._inside if p.grad is None or (before and before[p] == _stamp(p))]
+
+    def begin_train_phase(self, feed: Feed) -> None:
+        self._uneven = UnevenInputs(feed, self)
+
+    def balance(self, feed: Feed, batches: list[LastBatch]) -> list[LastBatch]:
+        self._batches_before = feed.batches_done
+        batches, weight = self._uneven.balance(batches)
+        # Not at the end of an epoch, which a run that is tested by iterations may never reach.
+        self.step_weight = weight or self.step_weight
+        return batches
 
     def _backward_zeros(self, parameters: Sequence[nn.Parameter], *, prepare: bool) -> None:
         """Autograd runs the newest view first, so parameters come in reverse, as in a real pass."""
@@ -183,10 +210,12 @@ class ManagedDataParallel(DataParallel):
         for parameter in frozen:
             parameter.requires_grad, parameter.grad = False, None
 
-    def reduce(self, step: Step, take_flags: TakeFlags) -> Reduction:
+    def reduce(self, step: Step) -> Reduction:
+        ranks, self._unused = self._receive_with_gradients(), ()
+        if any(flags.dropped_out for flags in ranks.flags):
+            return 0.0, ranks.flags, []
         if self._outside:
             self._all_reduce(self._outside, has_data=step.weight > 0)
-        ranks, self._unused = self._receive_with_gradients(), ()
         # As DDP does, but from a rank that had data, and after backward, so that all save alike.
         counts = [load.batches for load in ranks.loads]
         self.task.sections.waiting_at = SyncPoint.WITH_GRADIENTS

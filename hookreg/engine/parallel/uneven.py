@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import torch
 
@@ -13,10 +13,9 @@ from hookreg.core.errors import ConfigError
 from hookreg.core.log import log
 from hookreg.core.state.optimization import OptimizerConfig
 from hookreg.engine.data.feed import Feed
-from hookreg.engine.parallel.base import TakeFlags
+from hookreg.engine.parallel.base import Parallelism
 from hookreg.engine.parallel.ddp import DdpConfig
-from hookreg.engine.parallel.flags import Flags, Load, LoaderFailed, SyncPoint
-from hookreg.engine.parallel.managed import ManagedDataParallel
+from hookreg.engine.parallel.flags import Load, SyncPoint
 
 
 def _as_filler(batch: LastBatch) -> LastBatch:
@@ -28,45 +27,25 @@ def _as_filler(batch: LastBatch) -> LastBatch:
 class UnevenInputs:
     """While every rank is known to have a full step left, none asks. Later they sync first."""
 
-    def __init__(
-        self,
-        feed: Feed,
-        parallelism: ManagedDataParallel,
-        take_flags: TakeFlags,
-        apply_flags: Callable[[Sequence[Flags]], None],
-    ) -> None:
-        self.feed = feed
-        self.parallelism = parallelism
-        self.task = task = parallelism.task
-        self._take_flags, self._apply_flags = take_flags, apply_flags
+    def __init__(self, feed: Feed, parallelism: Parallelism) -> None:
+        """At the start of each train phase, on all ranks together."""
+        self.feed, self.parallelism, self.task = feed, parallelism, (task := parallelism.task)
         self._step_size = task.settings[OptimizerConfig].accumulate_steps
         self._policy = "continue" if feed.is_sharded else task.settings[DdpConfig].uneven_inputs
-        self._certain_steps = 0
+        self._certain_steps = min(parallelism.gather(feed.certain_batches())) // self._step_size
 
-    def begin_phase(self) -> None:
-        left = self.parallelism.gather(self.feed.certain_batches())
-        self._certain_steps = min(left) // self._step_size
-
-    def balance(self, batches: list[LastBatch], *, loader_failed: bool) -> list[LastBatch]:
-        """This rank's batches with any fillers. Empty, on all ranks, when the epoch is over."""
+    def balance(self, batches: list[LastBatch]) -> tuple[list[LastBatch], float]:
+        """This rank's batches with any fillers, and the step's weight if the ranks have synced."""
         parallelism = self.parallelism
-        parallelism.batches_before = self.feed.batches_done
-        # They sync before the run's first step too, for a weight to expect.
-        is_certain = self._certain_steps > 0 and self.task.iteration > 0
         self._certain_steps -= 1
-        if is_certain and not loader_failed:
+        # They sync before the run's first step too, for a weight to expect.
+        if self._certain_steps >= 0 and self.task.iteration > 0:
             if len(batches) < self._step_size:
                 raise ConfigError("The training data ended before the length that it declares.")
-            return batches
-
-        own = self._take_flags()
-        own.loader_failed = loader_failed
-        if is_certain:
-            self._apply_flags(parallelism.stand_by(own))
-            raise LoaderFailed
+            return batches, 0
         load = Load(len(batches), sum(batch.weight for batch in batches), 0, self.feed.batches_done)
-        loads, flags = parallelism.exchange(SyncPoint.BEFORE_STEP, own, load)
-        self._apply_flags(flags)
+        loads, flags = parallelism.exchange(SyncPoint.BEFORE_STEP, parallelism.take_flags(), load)
+        parallelism.apply_flags(flags)
         has_data = [load.batches_so_far > 0 for load in loads]
         if not (any if self._policy == "continue" else all)(has_data):
             where = f"in pass {self.feed.epoch} on rank {has_data.index(False)}"
@@ -78,17 +57,15 @@ class UnevenInputs:
         if self._policy == "stop" and min(counts) == 0 < max(counts):
             what = self._describe(loads)
             log.warning("%s, which this epoch leaves out (DDP.uneven_inputs=stop).", what)
-            return []
-        # Not at the end of an epoch, which a run that is tested by iterations may never reach.
-        if weight := sum(load.weight for load in loads):
-            parallelism.step_weight = weight
+            return [], 0
+        weight = sum(load.weight for load in loads)
         if min(counts) == max(counts):
-            return batches
+            return batches, weight
         # A real batch, so that the model, the loss and the hooks run as on any other rank.
         source = counts.index(max(counts))
         filler = _as_filler(batches[-1]) if self.task.rank == source else LastBatch()
         filler = parallelism.broadcast(filler, source)
-        return [*batches, *(copy.deepcopy(filler) for _ in range(max(counts) - len(batches)))]
+        return batches + [copy.deepcopy(filler) for _ in range(max(counts) - len(batches))], weight
 
     def _describe(self, loads: Sequence[Load]) -> str:
         totals = self.parallelism.gather(self.feed.count_batches())

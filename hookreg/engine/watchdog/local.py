@@ -78,7 +78,8 @@ class LocalWatch:
 
     def warn_of_stall(self, others: list[str]) -> None:
         lines, fields = self.whereabouts()
-        headline = f"no progress for {self.timeout:g} s (DDP.stall_timeout), in {self.task.sections.place}."
+        place = self.task.sections.place
+        headline = f"no progress for {self.timeout:g} s (DDP.stall_timeout), in {place}."
         advice = "The run goes on waiting. If this is meant to take so long, raise that timeout."
         message = "\n".join([headline, *others, *lines, advice])
         with suppress(OSError):
@@ -100,9 +101,9 @@ class LocalWatch:
                 )
         if idle >= min(_SIGNAL_SECONDS, self.timeout / 2) and self.is_news("signal"):
             log.warning(
-                "Got %s, but the run has been in %s for %.0f s and cannot save there. It saves when "
-                "this step ends, and leaves without saving after %g s (DDP.stall_timeout), or at a "
-                "second Ctrl-C.",
+                "Got %s, but the run has been in %s for %.0f s and cannot save there. It saves "
+                "when this step ends. It leaves without saving after %g s (DDP.stall_timeout), or "
+                "at a second Ctrl-C.",
                 *(name, place, idle, self.timeout),
             )
         if self.is_stalled() and not hasattr(sys, "ps1"):

@@ -16,20 +16,19 @@ import sys
 import threading
 import time
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import asdict
 from typing import Any, NoReturn, Self
 
 import torch.distributed as dist
 
 from hookreg.core import torch_internals
 from hookreg.core.collectives import GroupCollectives
-from hookreg.core.errors import ConfigError, TrainingAborted, exit_status
-from hookreg.core.incident import Incident
 from hookreg.core.log import as_plain_text, log
 from hookreg.core.task import Task
 from hookreg.engine.data.feed import Feed
 from hookreg.engine.outcome import IncidentLog
-from hookreg.engine.signals import SignalWatch, exit_for
+from hookreg.engine.parallel.flags import Failure
+from hookreg.engine.signals import SignalWatch
 from hookreg.engine.watchdog.local import LocalWatch
 from hookreg.engine.watchdog.stalls import RankStatus, StallDetector, describe_ranks, status_of
 
@@ -37,32 +36,6 @@ from hookreg.engine.watchdog.stalls import RankStatus, StallDetector, describe_r
 _GRACE_SECONDS = 10
 _EXIT_SECONDS = 3
 _runs = itertools.count()
-
-
-@dataclass(frozen=True)
-class Failure:
-    rank: int
-    status: int
-    summary: str
-    incident: dict[str, Any] | None = None
-
-    @property
-    def is_stall(self) -> bool:
-        return self.incident is not None and self.incident["kind"] == "stall"
-
-    def as_error(self) -> BaseException:
-        """What the other ranks raise, so that all end with the same status."""
-        if self.incident is not None:
-            return TrainingAborted(Incident(**self.incident))
-        if self.status > 128:
-            return exit_for(self.status - 128)
-        return (ConfigError if self.status == 2 else RankFailed)(
-            f"On rank {self.rank}: {self.summary}"
-        )
-
-
-class RankFailed(RuntimeError):
-    """Another rank has raised, and has shown its traceback."""
 
 
 class Watchdog:
@@ -93,16 +66,18 @@ class Watchdog:
         self._thread.join(_GRACE_SECONDS)
         self.local.workers.close()
 
+    def has_heard_of_failure(self) -> bool:
+        with contextlib.suppress(dist.DistError):
+            return self._store is not None and bool(self._store.check(["failure"]))
+        return True
+
     def first_failure(self, error: BaseException) -> Failure | None:
         """Tell the others of this rank's error. Returns another rank's, if that came first."""
         if self._store is None:
             return None
         if isinstance(error, RuntimeError) and " by peer" in str(error):
             error.add_note("Another rank has gone without a word. Was it killed, or out of memory?")
-        incident = error.incident.record() if isinstance(error, TrainingAborted) else None
-        notes = "".join(f"\n{note}" for note in getattr(error, "__notes__", ()))
-        summary = f"{error}" if isinstance(error, ConfigError) else f"{error!r:.2000}{notes}"
-        own = Failure(self.task.rank, exit_status(error), summary, incident)
+        own = Failure.of(error, self.task.rank)
         first = self._failure
         with contextlib.suppress(dist.DistError):  # the store may have gone with its node
             first = self._claim(own)

@@ -16,7 +16,7 @@ _SLOW_STEP = 0.02  # seconds. No step that compiles is quicker
 
 @register_hook("slow_run")
 class SlowRun(Hook):
-    """A step only adds its times to a window. The checks run when that is full, ever more rarely."""
+    """A step only adds its times to a window. The checks run when it is full, and it grows."""
 
     stage = Stage.REPORT
     primary_only = True

@@ -1,0 +1,156 @@
+"""What a run does when it fails: tell the hooks, explain a crash, and save what is intact."""
+
+from __future__ import annotations
+
+import traceback
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+
+import torch.distributed as dist
+
+from hookreg.core.errors import ConfigError, RankFailed, TrainingAborted
+from hookreg.core.incident import Incident
+from hookreg.core.log import log
+from hookreg.core.sections import CHECKPOINT, OTHER
+from hookreg.diagnose.crash import explain_crash
+from hookreg.diagnose.crash.data import WORKER_DIED
+from hookreg.diagnose.crash.scene import Crash
+from hookreg.diagnose.crash.tensors import DEVICE_FAULT
+from hookreg.diagnose.dump import replay_command, write_dump
+from hookreg.engine import outcome
+from hookreg.engine.checkpoints.checkpointer import Checkpointer
+from hookreg.engine.control import Control
+from hookreg.engine.data.feed import Feed
+from hookreg.engine.dispatch import Dispatcher
+from hookreg.engine.parallel.base import Parallelism
+from hookreg.engine.parallel.flags import Failure
+
+_WAIT_SECONDS = 10  # beyond a few steps, for the other ranks to reach their next sync
+
+
+@dataclass
+class FailureHandler:
+    hooks: Dispatcher
+    parallelism: Parallelism
+    control: Control
+    checkpointer: Checkpointer
+    feeds: Mapping[str, Feed]
+
+    def __post_init__(self) -> None:
+        self.task = self.hooks.task
+
+    def as_crash(self, error: BaseException) -> Crash | None:
+        """None for an error that is a hook's, hookreg's own or another rank's, and so says why."""
+        task, state = self.task, self.task.run_state
+        ours = TrainingAborted | RankFailed | dist.DistError
+        if not isinstance(error, Exception) or isinstance(error, ours) or " by peer" in str(error):
+            return None
+        feed = next((feed for feed in self.feeds.values() if feed.has_failed), None)
+        stage = "optimizer" if state.step.is_updating else state.sections.current
+        if stage == "data" and not task.settings.host.owns_run:
+            stage = "loop"
+        batch = state.step.last_batch if state.step.is_open else None
+        crash = Crash(task, error, "data" if feed else stage, task.services.step_rewound, batch)
+        # torch raises for a dead worker wherever the main thread is.
+        is_elsewhere = state.sections.detail is not None or crash.stage == OTHER
+        if not crash.says(WORKER_DIED) and (
+            is_elsewhere or (isinstance(error, ConfigError) and not feed)
+        ):
+            return None
+        crash.is_intact = task.in_phase and not (
+            is_elsewhere or crash.stage == "optimizer" or crash.says(DEVICE_FAULT)
+        )
+        return crash
+
+    def handle(self, error: BaseException, undo_step: Callable[[], bool], *, save: bool) -> None:
+        """With `save`, the host says that the error is not this run's, and the state whole."""
+        control, task = self.control, self.task
+        crash = None if save or control.is_agreed(error) else self.as_crash(error)
+        try:
+            with task.sections.inside(CHECKPOINT):
+                self.checkpointer.writer.wait()
+        except (Exception, KeyboardInterrupt) as failure:
+            log.error("The last checkpoint is not written: %r", failure)
+        self.hooks.fire_exception(error, savers=False)
+        incident, is_together = None, control.is_agreed(error)
+        try:
+            if crash is not None:
+                incident = self._explain(crash)
+                save = crash.is_intact and not task.settings.host.owns_run
+            if crash is not None and crash.is_intact:
+                seconds = _WAIT_SECONDS + 5 * task.run_state.step.previous[2]
+                is_together = control.drop_out(seconds, Failure.of(error, task.rank))
+            is_undone = undo_step()
+            if save or (is_together and (is_undone or control.has_crashed)):
+                self.checkpointer.rescue(together=is_together)
+        except Exception:
+            log.exception("The state before the bad step could not be saved.")
+        try:
+            self._record(crash, incident, is_together=is_together and control.has_crashed)
+        except Exception as failure:  # it must not take the place of the user's error
+            log.warning("The crash could not be recorded: %.300r", failure)
+        self.hooks.fire_exception(error, savers=True)
+        if not isinstance(error, SystemExit | TrainingAborted):
+            # For the log file. The terminal gets it from whoever catches the error.
+            log.debug("The run failed.\n%s", "".join(traceback.format_exception(error)).rstrip())
+        control.record_unsent()
+        outcome.record(task, error=error)
+        if task.settings.host.owns_run and (paths := self.checkpointer.store.paths()):
+            how = f"To resume, run the same command, with CHECKPOINT.DIR={task.checkpoint_folder}"
+            log.warning("Last good checkpoint: %s\n%s", paths[-1], how)
+
+    def _explain(self, crash: Crash) -> Incident:
+        task, batch = self.task, crash.batch
+        crash.cause_from_guard = self.control.stop_incident()
+        if feed := self.feeds.get(task.phase):
+            crash.readers = feed.readers.busy()
+            try:
+                if batch is None:
+                    crash.read = feed.failed_read()
+                elif batch.indices is None and not batch.is_filler:
+                    batch.indices = feed.indices_of(crash.position)
+            except Exception as failure:
+                log.debug("The batch's samples are not known: %.300r", failure)
+        with task.sections.inside("explaining a crash"):
+            incident = explain_crash(crash)
+        if crash.is_reproduced and task.config["HOOKS"]["NAN"]["MAX_DUMPS"]:
+            step = f"{task.iteration}" if task.train else f"{task.iteration}-test{task.batches}"
+            rank = f"-rank{task.rank}" * self.parallelism.is_distributed
+            folder = task.checkpoint_folder / "incidents" / f"{step}-exception{rank}"
+            try:
+                with task.services.step_rewound():
+                    write_dump(task, incident, folder)
+                incident.path = f"incidents/{folder.name}"
+            except Exception as failure:
+                log.warning("The step could not be kept in %s: %s", folder, failure)
+        return incident
+
+    def _record(self, crash: Crash | None, incident: Incident | None, *, is_together: bool) -> None:
+        """Once, however many ranks have crashed."""
+        if crash is not None and incident is not None:
+            lines = [*incident.message.split("\n"), *self._what_is_left(crash)]
+            if incident.path is not None:
+                folder = self.task.checkpoint_folder / incident.path
+                lines.append(f"Replay: {replay_command(self.task, folder)}")
+            incident.message = "\n  ".join(lines)
+            crash.error.add_note(incident.message)
+        incidents = [None if crash and crash.cause_from_guard else incident]
+        if is_together:
+            incidents = self.parallelism.gather(incidents[0])
+        if first := next(filter(None, incidents), None):
+            self.control.accept([first], write=self.parallelism.is_primary or not is_together)
+
+    def _what_is_left(self, crash: Crash) -> list[str]:
+        store, iteration = self.checkpointer.store, self.task.iteration
+        state = "No weight was changed."
+        if not crash.is_intact:
+            state = "The weights may be half updated or out of reach, so they are not saved."
+        if not (paths := store.paths()):
+            return [state]
+        is_current = crash.is_intact and store.path(iteration) in paths
+        return [
+            state,
+            f"Saved: {store.path(iteration)}"
+            if is_current
+            else f"Last good checkpoint: {paths[-1]}",
+        ]
