@@ -26,7 +26,7 @@ def rewound(task: Task, buffers: BufferSnapshot) -> Iterator[None]:
         parameter.grad = None
     ranks, task.dist = task.dist, Alone(task.rank, task.world_size)
     try:
-        with rng.preserved(task.device), buffers.swapped_in(), _attributes_preserved(task):
+        with rng.preserved(task.device), buffers.swapped_in(), attributes_preserved(task):
             buffers.restore_attributes()
             with _Contained(gradients):
                 yield
@@ -66,7 +66,7 @@ class _Contained(TorchDispatchMode):
 
 
 @contextmanager
-def _attributes_preserved(task: Task) -> Iterator[None]:
+def attributes_preserved(task: Task) -> Iterator[None]:
     """Modules also keep counters, caches and generators in plain attributes."""
     originals = {
         module: dict(vars(module)) for root in task.root_modules() for module in root.modules()
