@@ -1,6 +1,7 @@
 """The PyTorch training loop that says why a run broke."""
 
 from hookreg.api import replay, run
+from hookreg.checking import check
 from hookreg.components.scaled_adam import ScaledAdam
 from hookreg.config import search_path as _search_path
 from hookreg.config.build import build_task, default_hook_generator
@@ -22,6 +23,7 @@ __all__ = [
     "TrainingAborted",
     "attach",
     "build_task",
+    "check",
     "compose",
     "default_hook_generator",
     "register_hook",

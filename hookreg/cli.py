@@ -15,6 +15,7 @@ import hydra
 from omegaconf import DictConfig, OmegaConf
 
 from hookreg.api import replay, run
+from hookreg.checking import check
 from hookreg.config.build import build_hooks, build_task
 from hookreg.config.composition import check_resolvable, explained
 from hookreg.config.empty_files import empty_file_notices
@@ -35,6 +36,7 @@ USAGE = """\
 usage: hookreg COMMAND [ARGUMENTS]
 
   train [OVERRIDES]   Train, or resume CHECKPOINT.DIR. --help lists the config groups.
+  check [OVERRIDES]   Probe the model, loss and data for faults. Exit 3 if it finds any.
   hooks [OVERRIDES]   Print the hooks in firing order, and the key that turned each on or off.
   replay INCIDENT_DIR Run a failed step again and print where it breaks. --debug stops there.
   report RUN_DIR      Write report.html there: the outcome, curves and incidents, on one page.
@@ -97,6 +99,11 @@ def train_as_rank(config_file: str) -> None:
     """What the launcher starts."""
     with _ending_cleanly():
         run(build_task(DictConfig(OmegaConf.load(config_file))))
+
+
+def check_task(cfg: DictConfig) -> None:
+    if check(build_task(cfg)):
+        sys.exit(3)
 
 
 def print_hooks(cfg: DictConfig) -> None:
@@ -186,6 +193,7 @@ def _as_hydra_process(arguments: Sequence[str]) -> Iterator[None]:
 
 COMMANDS: dict[str, Callable[[Sequence[str]], None]] = {
     "train": lambda arguments: under_hydra(train, arguments),
+    "check": lambda arguments: under_hydra(check_task, arguments),
     "hooks": lambda arguments: under_hydra(print_hooks, arguments),
     "replay": replay_incident,
     "report": report,

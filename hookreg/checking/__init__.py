@@ -1,0 +1,138 @@
+"""`hookreg.check`: one watched step and the probes, on a task that is then as it was."""
+
+from __future__ import annotations
+
+import logging
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from omegaconf import OmegaConf
+from torch import nn
+
+from hookreg.checking.reading import FirstBatches
+from hookreg.checking.scratch import scratch_task, state_preserved
+from hookreg.config.build import build_hooks
+from hookreg.config.validation import validate
+from hookreg.core.batch_size import loader_sizes
+from hookreg.core.errors import ConfigError, TrainingAborted, first_line
+from hookreg.core.hook import Hook, Stage
+from hookreg.core.incident import Incident
+from hookreg.core.log import as_plain_text, log
+from hookreg.core.settings import HooksConfig
+from hookreg.core.task import Task
+from hookreg.diagnose.probes import PROBES
+from hookreg.diagnose.probes.bench import Bench, NotApplicable
+from hookreg.diagnose.rerun import eagerly
+from hookreg.engine.engine import Engine
+from hookreg.engine.loop import Runner
+from hookreg.engine.signals import SignalWatch
+from hookreg.engine.train_mode import set_train_mode
+
+_FIRST_STEP = "The guards and detectors pass a first step"
+
+
+def check(task: Task) -> list[Incident]:
+    """Probe the model, loss and data for faults, print what was tried, and return what was found.
+
+    The model, the optimizer, the data and the random generators are left as they were.
+    """
+    if task.train_data is None or task.settings.test_only or not task.settings.host.owns_run:
+        raise ConfigError("check needs a task from build_task that trains, on its training data.")
+    tensors = (x for root in task.root_modules() for x in (*root.parameters(), *root.buffers()))
+    if any(map(nn.parameter.is_lazy, tensors)):
+        raise ConfigError(
+            "check would initialise this model's lazy layers. Run one batch through it first."
+        )
+    with state_preserved(task), TemporaryDirectory() as folder:
+        scratch = scratch_task(task, Path(folder))
+        with eagerly(scratch), warnings.catch_warnings():
+            # The copy of a scheduler cannot tell that the copy of its optimizer has stepped.
+            warnings.filterwarnings("ignore", r".*optimizer\.step\(\)")
+            bench = _first_step(scratch)
+            _say("found" if bench.found else "ok", _FIRST_STEP)
+            _run_probes(bench)
+    for incident in bench.found:
+        print(as_plain_text(f"{incident.kind}: {incident.message}").join("\n\n"), end="")
+    count = len(bench.found)
+    print(f"\nFound {count or 'no'} fault{'s' * (count != 1)}.")
+    return bench.found
+
+
+def _say(result: str, what: str, why: str = "") -> None:
+    print(as_plain_text(f"{result:<11}{what}{why and ': '}{why}"), flush=True)
+
+
+def _run_probes(bench: Bench) -> None:
+    ignored = bench.task.settings[HooksConfig].IGNORE_INCIDENTS
+    is_broken = any(incident.action != "warn" for incident in bench.found)
+    for what, probe in PROBES.items():
+        try:
+            if is_broken:
+                raise NotApplicable("the first step has to work first")
+            incident = probe(bench)
+        except NotApplicable as reason:
+            _say("not tried", what, str(reason))
+        except Exception as error:  # a probe's batch may be one that the model cannot take
+            _say("not tried", what, f"it raised {first_line(error)}")
+        else:
+            if incident is not None and incident.kind not in ignored:
+                bench.found.append(incident)
+            _say(
+                "ok" if incident is None else "found" if incident in bench.found else "ignored",
+                what,
+            )
+
+
+class _OneStep(Hook):
+    stage = Stage.SAVE
+
+    def __init__(self) -> None:
+        self.incidents: list[Incident] = []
+
+    def on_step(self, task: Task) -> None:
+        if not task.accumulating:
+            task.stop()
+
+    def on_incident(self, task: Task, incident: Incident) -> None:
+        # Any folder that it names is about to go.
+        lines = [x for x in incident.message.splitlines() if str(task.checkpoint_folder) not in x]
+        self.incidents.append(replace(incident, message="\n".join(lines), path=None))
+
+
+def _first_step(task: Task) -> Bench:
+    """In the real engine, with new instances of the hooks that check, so that any can join in."""
+    config = validate(OmegaConf.create(task.config), loss_is_given="loss" in task.built["given"])
+    hooks = [x for x in build_hooks(config) if x.stage is Stage.CHECK and not x.needs_runner]
+    feeds, signals, one_step = {"train": FirstBatches(task)}, SignalWatch(), _OneStep()
+    for name, root in zip(("model", "loss"), task.root_modules(), strict=False):
+        set_train_mode(root, name)
+    with _quiet():
+        engine = Engine(task, [*hooks, one_step], lambda *_: None, feeds=feeds, signals=signals)
+        try:
+            Runner(engine, feeds, signals).run()
+        except BaseException as error:
+            engine.fail(error)
+            if not isinstance(error, TrainingAborted):
+                raise
+    # The step has found the batch's layout, but the model may have written to its tensors.
+    stepped = task.step_batches[0]
+    batch = replace(stepped, sample=feeds["train"].on_device(task.device), model_output=None)
+    batch.sample = task.prepare(batch)
+    loaded = loader_sizes(feeds["train"].loader)(0) if batch.indices is None else len(batch.indices)
+    return Bench(task, batch, loaded == batch.size or batch.layout == "columns", one_step.incidents)
+
+
+@contextmanager
+def _quiet() -> Iterator[None]:
+    def drop(_: logging.LogRecord) -> bool:
+        return False
+
+    log.addFilter(drop)
+    try:
+        yield
+    finally:
+        log.removeFilter(drop)
