@@ -19,7 +19,7 @@ from hookreg.config.build import build_hooks
 from hookreg.config.validation import validate
 from hookreg.core.batch_size import loader_sizes
 from hookreg.core.errors import ConfigError, TrainingAborted, first_line
-from hookreg.core.hook import Hook, Stage
+from hookreg.core.hook import Hook, Stage, switches_of
 from hookreg.core.incident import Incident
 from hookreg.core.log import as_plain_text, log
 from hookreg.core.settings import HooksConfig
@@ -52,7 +52,12 @@ def check(task: Task) -> list[Incident]:
         with eagerly(scratch), warnings.catch_warnings():
             # The copy of a scheduler cannot tell that the copy of its optimizer has stepped.
             warnings.filterwarnings("ignore", r".*optimizer\.step\(\)")
-            bench = _first_step(scratch)
+            try:
+                bench = _first_step(scratch)
+            except NotApplicable as reason:
+                for what in (_FIRST_STEP, *PROBES):
+                    _say("not tried", what, str(reason))
+                return []
             _say("found" if bench.found else "ok", _FIRST_STEP)
             _run_probes(bench)
     for incident in bench.found:
@@ -98,9 +103,8 @@ class _OneStep(Hook):
             task.stop()
 
     def on_incident(self, task: Task, incident: Incident) -> None:
-        # Any folder that it names is about to go.
-        lines = [x for x in incident.message.splitlines() if str(task.checkpoint_folder) not in x]
-        self.incidents.append(replace(incident, message="\n".join(lines), path=None))
+        message = _without_folder(task, incident.message)
+        self.incidents.append(replace(incident, message=message, path=None))
 
 
 def _first_step(task: Task) -> Bench:
@@ -117,6 +121,7 @@ def _first_step(task: Task) -> Bench:
         except BaseException as error:
             engine.fail(error)
             if not isinstance(error, TrainingAborted):
+                _explain_failure(task, error)
                 raise
     # The step has found the batch's layout, but the model may have written to its tensors.
     stepped = task.step_batches[0]
@@ -124,6 +129,20 @@ def _first_step(task: Task) -> Bench:
     batch.sample = task.prepare(batch)
     loaded = loader_sizes(feeds["train"].loader)(0) if batch.indices is None else len(batch.indices)
     return Bench(task, batch, loaded == batch.size or batch.layout == "columns", one_step.incidents)
+
+
+def _explain_failure(task: Task, error: BaseException) -> None:
+    if notes := getattr(error, "__notes__", None):
+        notes[:] = [_without_folder(task, note) for note in notes]
+    # The hook that belongs to a loss may have to pass over all the data before the first step.
+    for hook in task.configured_hooks if isinstance(error, IndexError) else ():
+        if any(switch.key == "LOSS.name" for switch in switches_of(type(hook))):
+            raise NotApplicable(f"without the hook {hook.name}, it raised {first_line(error)}")
+
+
+def _without_folder(task: Task, text: str) -> str:
+    """It is about to be deleted."""
+    return "\n".join(x for x in text.splitlines() if str(task.checkpoint_folder) not in x)
 
 
 @contextmanager

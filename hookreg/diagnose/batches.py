@@ -50,7 +50,7 @@ class Batch:
         target = target_of(self.sample)
         if not isinstance(target, Tensor) or target.shape not in ((self.size,), (self.size, 1)):
             return []
-        values = target.flatten()[:MAX_ROWS].tolist()
+        values = target.flatten()[:MAX_ROWS].detach().cpu().double().numpy().tolist()
         return [int(x) for x in values] if all(float(x).is_integer() for x in values) else []
 
     def fingerprints(self) -> list[int]:

@@ -49,7 +49,8 @@ def test_a_run_after_check_is_the_run_alone(capsys):
         return make_task(folder=folder, model=model, **parts)
 
     hookreg.run(alone := build("alone"))
-    assert hookreg.check(task := build("run")) == [] and not Path("run").exists()
+    task = build("run")
+    assert hookreg.check(task) == [] and not Path("run").exists()
     out, err = capsys.readouterr()
     assert "not tried  Labels are the next tokens: the batch has no sequences" in out and not err
     assert "ok         One batch can be overfitted" in out
