@@ -43,7 +43,9 @@ class FailureHandler:
         """None for an error that is a hook's, hookreg's own or another rank's, and so says why."""
         task, state = self.task, self.task.run_state
         ours = TrainingAborted | RankFailed | dist.DistError
-        if not isinstance(error, Exception) or isinstance(error, ours) or " by peer" in str(error):
+        if not isinstance(error, Exception) or isinstance(error, ours):
+            return None
+        if isinstance(error, RuntimeError) and "gloo" in str(error) and " by peer" in str(error):
             return None
         feed = next((feed for feed in self.feeds.values() if feed.has_failed), None)
         stage = "optimizer" if state.step.is_updating else state.sections.current

@@ -30,6 +30,7 @@ def launch(task: Task, hooks: Sequence[Hook], save_config: SaveConfig) -> None:
             watchdog.local.is_saving = engine.checkpointer.writer.is_writing
             Runner(engine, feeds, signals).run()
         except BaseException as error:
+            signals.ignore_dying_workers()
             is_agreed = engine is not None and engine.control.is_agreed(error)
             # The others are told of a crash only once it is explained, and they may then save too.
             is_crash = (

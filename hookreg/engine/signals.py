@@ -103,12 +103,14 @@ class SignalWatch:
     def _install(self, number: int, handler: Any) -> None:
         self._replaced[number] = signal.signal(number, handler)
 
+    def ignore_dying_workers(self) -> None:
+        """torch answers a worker's death by raising wherever the main thread is, even in a save."""
+        if self._replaced and hasattr(signal, "SIGCHLD") and signal.SIGCHLD not in self._replaced:
+            self._install(signal.SIGCHLD, signal.SIG_DFL)
+
     def _note(self, number: int, _frame: object) -> None:
         if self.received is None:
             self.received = signal.Signals(number)
-            # Schedulers signal the loader's workers too, and torch answers a worker's death by
-            # raising wherever the main thread is, even inside the optimizer's step.
-            if hasattr(signal, "SIGCHLD"):
-                self._install(signal.SIGCHLD, signal.SIG_DFL)
+            self.ignore_dying_workers()  # schedulers signal them too
         elif number == signal.SIGINT:
             raise KeyboardInterrupt

@@ -1,5 +1,6 @@
 """One test for each private name, so that a failure on a new torch says which has changed."""
 
+import signal
 import subprocess
 import sys
 
@@ -8,6 +9,7 @@ import torch
 from hosts import on
 from support import ROOT
 from torch import nn
+from torch.distributed.launcher import LaunchConfig
 from torch.nn.parallel import DistributedDataParallel
 from torch.nn.utils import prune
 
@@ -165,3 +167,18 @@ def test_parameter_dict_and_pruned_names():
     layer = prune.identity(nn.Linear(2, 2), "weight")
     assert list(internals.parameter_dict(layer)) == ["bias", "weight_orig"]
     assert internals.pruned_names(layer) == ["weight"]
+
+
+def test_recompile_reasons():
+    def scaled(x, name):
+        return x * len(name)
+
+    compiled = torch.compile(scaled, backend="eager")
+    compiled(torch.ones(1), "a"), compiled(torch.ones(1), "bc")
+    assert "name == 'a'" in internals.recompile_reasons()[scaled.__code__][0]
+
+
+def test_forward_signals():
+    config = LaunchConfig(min_nodes=1, max_nodes=1, nproc_per_node=1)
+    assert signal.SIGHUP not in internals.forward_signals(config, [signal.SIGTERM])
+    assert config.signals_to_handle == "SIGTERM,SIGQUIT"

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import multiprocessing
+import os
 import re
 from collections import Counter
 from collections.abc import Iterator, Mapping
+from multiprocessing.connection import wait
 from typing import Any
 
 from hookreg.core import rng
@@ -18,10 +21,13 @@ WORKER_DIED = r"DataLoader worker \(pid(?:\(s\))? ([\d, ]+)\) (?:is killed|exite
 
 def killed_worker(crash: Crash) -> list[str] | None:
     """Its sample is not read again: that might kill this process too."""
-    if not (died := re.search(WORKER_DIED, crash.text)):
+    pids = [pid for pid in crash.readers if crash.stage == "data" and _has_died(pid)]
+    if named := re.search(WORKER_DIED, crash.text):
+        pids = [int(pid) for pid in re.findall(r"\d+", named[1])]
+    if not pids:
         return None
-    crash.stage, crash.batch, crash.module, crash.module_name, crash.line = "data", *[None] * 4
-    pids = map(int, re.findall(r"\d+", died[1]))
+    crash.stage, crash.line = "data", None
+    crash.batch = crash.module = crash.module_name = None
     crash.read_samples = [crash.readers[pid] for pid in pids if pid in crash.readers]
     lines = []
     if crash.read_samples:
@@ -38,6 +44,12 @@ def killed_worker(crash: Crash) -> list[str] | None:
         return [*lines, f"Code in the worker ended it, as a decoder may on a bad file. {advice}"]
     advice = "Look in dmesg, and use fewer workers, smaller samples or more memory."
     return [*lines, f"The system kills a process in this way when memory runs out. {advice}"]
+
+
+def _has_died(pid: int) -> bool:
+    """Its death may show first as a broken connection to it."""
+    workers = [child for child in multiprocessing.active_children() if child.pid == pid]
+    return pid != os.getpid() and (not workers or bool(wait([workers[0].sentinel], 0.1)))
 
 
 def unreadable_sample(crash: Crash) -> list[str] | None:
