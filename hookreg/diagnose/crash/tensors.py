@@ -72,7 +72,7 @@ def too_long(crash: Crash) -> list[str] | None:
     numbers = {int(number) for number in re.findall(r"\d+", crash.text)}
     for name, positions in _tables(crash):
         is_lookup = isinstance(crash.module, nn.Embedding) and _counts_up(crash.inputs)
-        if not (is_lookup or {positions, length} <= numbers):
+        if not (is_lookup or positions in numbers):
             continue
         # Some models keep the first few positions for padding.
         for limit in range(min(positions, length - 1), max(positions - 3, 0), -1):
