@@ -37,7 +37,6 @@ class Runner:
         self._sizer, self._loader_size = engine.state.sizer, loader_sizes(None)
         self._bad_samples = BadSamples(engine.task, feeds)
         engine.control.listeners.append(self._bad_samples.hear)
-        self._sizer, self._loader_size = engine.state.sizer, loader_sizes(None)
 
     def run(self) -> None:
         with closing(self._sizer.layers):

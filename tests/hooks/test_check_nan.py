@@ -348,10 +348,10 @@ def test_a_model_that_raises_on_a_nan_keeps_its_error_and_gains_the_cause():
     assert (incident["module"], incident["samples"]) == ("2.1", [4])
 
 
-def test_an_error_that_is_not_numerical_gains_no_incident():
+def test_an_error_that_is_not_numerical_is_not_blamed_on_a_nan():
     with pytest.raises(RuntimeError, match="shapes cannot be multiplied"):
         train(model=nn.Linear(5, 3), train_data=marked_data(*range(24), value=math.nan))
-    assert incidents() == []
+    assert [x["kind"] for x in incidents()] == ["exception"]
 
 
 def test_the_second_run_leaves_no_trace():

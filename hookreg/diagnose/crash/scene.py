@@ -54,7 +54,8 @@ class Crash:
         """`error` is the user's, or the same fault from a run without torch.compile."""
         self.cause, self.text = error, str(error)
         calls = list(traceback.walk_tb(error.__traceback__))
-        self.frames = [frame for frame, _ in calls]
+        # The first is still running: reading its locals would keep them alive until it returns.
+        self.frames = [frame for frame, _ in calls[1:]]
         names = {module: name for name, module in named_modules(self.task.base_model).items()}
         for frame in self.frames:
             module = frame.f_locals.get("self")

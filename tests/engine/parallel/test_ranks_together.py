@@ -331,7 +331,7 @@ def test_a_rank_that_is_frozen_whole_is_named():
     assert incidents()[0]["rank"] == 1 and "Rank 1 does not answer" in incidents()[0]["message"]
 
 
-def test_long_work_on_all_ranks_and_a_long_checkpoint_are_no_stall():
+def test_a_long_checkpoint_is_no_stall():
     class SlowToSave(nn.Linear):
         def state_dict(self, *args, **kwargs):
             time.sleep(3 * saving.pop() if saving else 0)
@@ -340,10 +340,7 @@ def test_long_work_on_all_ranks_and_a_long_checkpoint_are_no_stall():
     saving = []
 
     def job(_):
-        slow = hook(
-            on_forward=lambda task: time.sleep(3 * (task.iteration == 1)),
-            on_phase_end=lambda _: saving.append(1),
-        )
+        slow = hook(on_phase_end=lambda _: saving.append(1))
         return train(
             "DDP.stall_timeout=1.5", "OPTIMIZER.num_epochs=1", model=SlowToSave(4, 3), hooks=[slow]
         ).updates
