@@ -59,13 +59,16 @@ def portable(state: Any, owner: str) -> Any:
 
 
 def _oversized_storages(state: Any) -> set[int]:
-    """Those that hold more than the state's views of them. torch.save would write them whole."""
+    """Those that hold far more than the state's views of them. torch.save would write them whole.
+
+    The rest are left, since a copy has other strides, and with them other last bits in a product.
+    """
     spare: dict[int, int] = {}
     for tensor in {_view(x): x for _, x in named_tensors(state) if _is_dense_on_cpu(x)}.values():
         sizes = (size for size, step in zip(tensor.shape, tensor.stride(), strict=True) if step)
         address, used = _address(tensor), math.prod(sizes) * tensor.element_size()
-        spare[address] = spare.get(address, tensor.untyped_storage().nbytes()) - used
-    return {address for address, left in spare.items() if left > 0}
+        spare[address] = spare.get(address, tensor.untyped_storage().nbytes()) - 2 * used
+    return {address for address, left in spare.items() if left > 1 << 16}
 
 
 def _is_dense_on_cpu(tensor: Tensor) -> bool:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import mmap
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Sequence, Sized
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import islice, pairwise
@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils.data import DataLoader
 
 from hookreg.core.batch import named_tensors
 from hookreg.core.incident import Incident
@@ -36,7 +37,7 @@ class Size:
 @dataclass(frozen=True)
 class Census:
     iteration: int
-    epoch: int
+    has_read_all: bool  # of the samples, so that a dataset's cache is full
     seconds: float  # of a step
     memory: dict[str, int]  # bytes, by where they are
     sizes: dict[str, Size]  # by the attribute's name
@@ -50,7 +51,19 @@ def take_census(task: Task, seconds: float) -> Census:
     if task.device.type == "cuda":
         memory["The GPU's memory"] = torch.cuda.memory_allocated(task.device)
     sizes = {name: size for name, value in _attributes(task) if (size := _size(value))}
-    return Census(task.iteration, task.epoch, seconds, memory, sizes)
+    return Census(task.iteration, _has_read_all(task), seconds, memory, sizes)
+
+
+def _has_read_all(task: Task) -> bool:
+    loader = task.train_data
+    if isinstance(loader, DataLoader) and isinstance(loader.dataset, Sized):
+        sampler = getattr(loader.batch_sampler, "sampler", loader.batch_sampler)
+        is_whole = isinstance(sampler, Sized) and (
+            len(sampler) * task.world_size >= len(loader.dataset)
+        )
+        if not is_whole or getattr(sampler, "replacement", False):
+            return False
+    return task.epoch > 0
 
 
 def _attributes(task: Task) -> Iterator[tuple[str, Any]]:
@@ -101,8 +114,7 @@ def find_growth(censuses: deque[Census]) -> Incident | None:
                 for name, size in growing.items()
                 if size.has_graph or size.bytes - first.sizes[name].bytes > growth / 5
             ]
-            # In a first epoch, a dataset may be filling its cache.
-            if suspects or first.epoch > 0:
+            if suspects or first.has_read_all:
                 rate = growth / (last.iteration - first.iteration) / 2**20
                 seen = f"{what.lower()[:1]}{what[1:]} keeps growing: by {growth >> 20} MB {span}"
                 return _incident(f"{seen}, or {rate:.2g} MB a step.", suspects, first, last)

@@ -54,10 +54,10 @@ def _input_bound(task: Task, window: Window) -> Incident | None:
     wait = median(step[1] for step in window.steps)
     if not _is_noticeable(wait, window) or wait < 0.75 * window.seconds:
         return None
+    spent = "waiting for data"
     if not task.settings.host.owns_run:
-        remedy = (
-            "That includes all that your loop does between steps. Raise the loader's num_workers"
-        )
+        spent = "outside the model's passes and the update"
+        remedy = "If it is spent waiting for data, raise the loader's num_workers"
     elif hasattr(task.train_data, "__getitem__") or not hasattr(task.train_data, "num_workers"):
         workers = task.config["DATA"]["NUM_DATALOADER_WORKERS"]
         remedy = f"Raise DATA.NUM_DATALOADER_WORKERS (now {workers})"
@@ -65,7 +65,7 @@ def _input_bound(task: Task, window: Window) -> Incident | None:
         remedy = f"Raise your loader's num_workers (now {task.train_data.num_workers})"
     return Incident(
         "input_bound",
-        f"{wait / window.seconds:.0%} of a step is spent waiting for data: {_ms(wait)} of "
+        f"{wait / window.seconds:.0%} of a step is spent {spent}: {_ms(wait)} of "
         f"{_ms(window.seconds)}.\n{remedy}, or make reading a sample cheaper, as by decoding and "
         "resizing ahead of time.",
         details={"data_seconds": wait, "step_seconds": window.seconds},

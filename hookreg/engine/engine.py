@@ -167,6 +167,8 @@ class Engine:
         if (reason := self.control.stop_reason) is not None:
             level = logging.INFO if self.host.owns_run else logging.WARNING
             log.log(level, "Stopped at iteration %d: %s", self.task.iteration, reason)
+        if self.progress.iteration and not self.progress.updates:
+            log.warning("No step changed the weights: each was skipped, or had a weight of 0.")
         if self.host.owns_run:  # whose hooks are promised the file
             self.save_if_unsaved()
             self.checkpointer.wait()
@@ -275,6 +277,8 @@ class Engine:
 
     def _await_step(self) -> None:
         self.state.sections.enter("data")  # and whatever else the host does before its batch
+        if not self.host.owns_run:
+            self.failures.note_weights()
         self._step_began = time.perf_counter()
 
     def take_snapshot(self) -> None:

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 import torch.distributed as dist
 
+from hookreg.core import torch_internals
 from hookreg.core.errors import ConfigError, RankFailed, TrainingAborted
 from hookreg.core.incident import Incident
 from hookreg.core.log import log
@@ -38,6 +39,17 @@ class FailureHandler:
 
     def __post_init__(self) -> None:
         self.task = self.hooks.task
+        self._stamp: object = None
+        self._may_be_swapped = False
+
+    def note_weights(self) -> None:
+        """Before the host's own code runs, between steps."""
+        self._stamp = self._stamp_of_weights()
+
+    def _stamp_of_weights(self) -> object:
+        """One parameter is enough, since a swap is of all. A swap through `.data` is not seen."""
+        parameters = self.task.trained_parameters
+        return torch_internals.version(parameters[-1][1]) if parameters else None
 
     def as_crash(self, error: BaseException) -> Crash | None:
         """None for an error that is a hook's, hookreg's own or another rank's, and so says why."""
@@ -59,10 +71,20 @@ class FailureHandler:
             is_elsewhere or (isinstance(error, ConfigError) and not feed)
         ):
             return None
-        crash.is_intact = task.in_phase and not (
-            is_elsewhere or crash.stage == "optimizer" or crash.says(DEVICE_FAULT)
-        )
+        self._may_be_swapped = self._is_host_evaluating()
+        is_harmed = crash.stage == "optimizer" or crash.says(DEVICE_FAULT)
+        crash.is_intact = task.in_phase and not (is_elsewhere or is_harmed or self._may_be_swapped)
         return crash
+
+    def _is_host_evaluating(self) -> bool:
+        """Then it may have swapped other weights in, such as an average."""
+        task = self.task
+        if task.settings.host.owns_run:
+            return False
+        if task.run_state.step.is_open or task.sections.current != "data":
+            return not task.train
+        is_swapped = self._stamp != self._stamp_of_weights()
+        return is_swapped or not (task.train and task.base_model.training)
 
     def handle(self, error: BaseException, undo_step: Callable[[], bool], *, save: bool) -> None:
         """With `save`, the host says that the error is not this run's, and the state whole."""
@@ -147,12 +169,11 @@ class FailureHandler:
         state = "No weight was changed."
         if not crash.is_intact:
             state = "The weights may be half updated or out of reach, so they are not saved."
-        if not (paths := store.paths()):
-            return [state]
-        is_current = crash.is_intact and store.path(iteration) in paths
-        return [
-            state,
-            f"Saved: {store.path(iteration)}"
-            if is_current
-            else f"Last good checkpoint: {paths[-1]}",
-        ]
+        if self._may_be_swapped:
+            state = "An evaluation may have other weights swapped in, so they are not saved."
+        paths = store.paths()
+        if crash.is_intact and store.path(iteration) in paths:
+            return [state, f"Saved: {store.path(iteration)}"]
+        if crash.is_intact and self.task.updates and self.checkpointer.saves_at_end:
+            state += " This step could not be saved."
+        return [state, *(f"Last good checkpoint: {path}" for path in paths[-1:])]

@@ -28,7 +28,7 @@ def begin(task: Task, plan: Sequence[Hook]) -> None:
     if not _is_recorded(task):
         return
     folder, hooks = task.checkpoint_folder, names_by_event(plan)
-    if task.phase_idx < 0:
+    if task.run_state.progress.is_new_run:
         names = [
             FILE,
             "incidents.jsonl",

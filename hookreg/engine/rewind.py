@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+from collections import deque
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -77,7 +78,7 @@ def _attributes_preserved(task: Task) -> Iterator[None]:
             value = attributes[name]
             if isinstance(value, torch.Generator):
                 generators[value] = value.get_state()
-            elif type(value) in (list, dict, set):
+            elif isinstance(value, list | dict | set | deque):
                 vars(module)[name] = copy.copy(value)
     try:
         yield

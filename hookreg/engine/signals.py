@@ -60,6 +60,7 @@ class SignalWatch:
 
     def __init__(self) -> None:
         self.received: signal.Signals | None = None
+        self._ctrl_cs = 0
         self._replaced: dict[int, Any] = {}
         self._heard: list[signal.Signals] = []
         self._wakeup: tuple[socket.socket, socket.socket] | None = None
@@ -109,8 +110,9 @@ class SignalWatch:
             self._install(signal.SIGCHLD, signal.SIG_DFL)
 
     def _note(self, number: int, _frame: object) -> None:
+        self._ctrl_cs += number == signal.SIGINT
         if self.received is None:
             self.received = signal.Signals(number)
             self.ignore_dying_workers()  # schedulers signal them too
-        elif number == signal.SIGINT:
+        elif number == signal.SIGINT and self._ctrl_cs > 1:
             raise KeyboardInterrupt

@@ -103,6 +103,15 @@ def test_sigterm_in_a_hang_is_acknowledged_and_ends_the_run_once_it_has_stalled(
     assert status == 143 and "Got SIGTERM, but the run has been in the hook mine, on_step" in err
     assert json.loads(Path("run/outcome.json").read_text())["status"] == "interrupted"
     assert not checkpoints()
+    [stall] = incidents()
+    assert stall["kind"] == "stall" and "stuck_in_c" in stall["message"]
+
+
+def test_a_first_ctrl_c_after_another_signal_lets_the_run_save():
+    both = lambda: [signal.raise_signal(x) for x in (signal.SIGTERM, signal.SIGINT)]  # noqa: E731
+    with pytest.raises(SystemExit, match="143"):
+        train(hooks=[hook(on_forward=lambda task: task.iteration == 2 and both())])
+    assert saved_iterations() == [3]
 
 
 def test_a_second_ctrl_c_ends_a_run_that_is_stuck_in_c():

@@ -132,6 +132,15 @@ def test_a_best_model_from_beyond_the_resumed_checkpoint_is_kept():
     assert Path("run/best.pt.superseded").read_bytes() == best
 
 
+def test_a_users_own_best_file_is_moved_only_when_its_name_is_needed():
+    own = hook(on_step=lambda task: task.iteration == 1 and write("run/best.pt", "mine"))
+    train(OFTEN[0], hooks=[own])
+    assert Path("run/best.pt").read_text() == "mine"
+    train(BEST, OFTEN[0], "CHECKPOINT.DIR=run", "OPTIMIZER.num_epochs=3")
+    assert Path("run/best.pt.superseded").read_text() == "mine"
+    assert load("run/best.pt")["is_best"]
+
+
 def test_another_runs_checkpoints_are_never_pruned(other_run):
     train("OPTIMIZER.num_epochs=1")
     shutil.copy("other/checkpoints/step_000000002.pt", "run/checkpoints")

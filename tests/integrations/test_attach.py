@@ -408,3 +408,20 @@ def test_a_skipped_step_still_gives_the_loop_its_inputs_gradients():
 def test_the_last_checkpoint_has_what_a_hook_does_in_on_end():
     loop(make_net(), hooks=[hook(on_end=lambda task: task.model[4].bias.data.fill_(7))])
     assert load(checkpoints()[-1])["model"]["4.bias"].tolist() == [7, 7, 7]
+
+
+@pytest.mark.parametrize("through_data", [False, True])
+def test_a_crash_while_other_weights_are_swapped_in_saves_nothing(through_data):
+    net = nn.Linear(4, 3)
+    optimizer = torch.optim.SGD(net.parameters(), 0.1)
+    with (
+        pytest.raises(IndexError) as caught,
+        hookreg.attach(net, optimizer, ["CHECKPOINT.DIR=run"]) as run,
+    ):
+        run.step(net(torch.ones(2, 4)).sum())
+        with torch.no_grad():
+            for parameter in net.train(not through_data).parameters():
+                (parameter.data if through_data else parameter).zero_()
+            F.cross_entropy(net(torch.ones(1, 4)), torch.tensor([9]))
+    assert "other weights swapped in" in caught.value.__notes__[0]
+    assert not list(Path("run").glob("checkpoints/*"))

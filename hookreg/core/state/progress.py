@@ -24,6 +24,12 @@ class Progress:
     max_iteration: int | None = None
     rollbacks: int = 0
     passed_over: set[int] = field(default_factory=set)  # iterations that a rollback has ruled out
+    is_restored: bool = False
+
+    @property
+    def is_new_run(self) -> bool:
+        """A checkpoint may be from before the first phase, so the counters do not tell."""
+        return self.phase_idx < 0 and not self.is_restored
 
     @property
     def phase(self) -> str:
@@ -64,6 +70,7 @@ class Progress:
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Whichever counters it holds. Rollbacks are never undone."""
+        self.is_restored = True
         for name in state.keys() & {"train", *COUNTERS}:
             setattr(self, name, state[name])
         self.rollbacks = max(self.rollbacks, state.get("rollbacks", 0))

@@ -154,13 +154,13 @@ class Checkpointer:
             log.warning("There is no checkpoint, so the model is tested as it was built.")
         self._resumed, self._settings_before_start = newest, self.state.optimizer.settings()
         self._adopt(newest.state if newest else None)
-        self.store.check_best(self._best_iteration, task.iteration)
 
     def _adopt(self, state: State | None) -> None:
         """The run that `state` is of, if any, is now this one."""
         if state is not None:
             self.state.run_id = self.store.run_id = state.get("run_id")
             self.resumed_config = state.get("config")
+            self.store.resume_at(self.task.iteration)
         self.mark_saved()
 
     def _compare_classes_with_source(self, content: State) -> None:

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import hashlib
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from itertools import product
 from pathlib import PurePath
 from typing import Any
 
 import numpy as np
 from torch import Tensor
-from torch.utils.data import ConcatDataset, DataLoader, Subset
+from torch.utils.data import ConcatDataset, DataLoader, Dataset, Subset
 
 from hookreg.core.errors import ConfigError, some
 
@@ -17,34 +19,56 @@ Identity = dict[str, Any]
 _NAMES = {"train": "training data", "test": "test data"}
 # What torchvision's datasets, TensorDataset and Subset keep their index in. No sample is read.
 _INDEX = ("samples", "targets", "labels", "indices", "tensors")
-_ENTRIES = 1024  # of each, evenly spaced
+_ENTRIES, _LAYERS = 1024, 64  # that are looked at, evenly spaced
 
 
 def identify(data: Any) -> Identity:
-    layers = list(_layers(data))
+    layers = list(_layers(data, set()))
     digest = hashlib.blake2b(digest_size=8)
-    for layer in layers:
-        for name in _INDEX:
-            digest.update(repr(_sample_of(getattr(layer, "__dict__", {}).get(name))).encode())
-    classes = next(filter(None, map(_classes, layers)), None)
+    chosen = layers[:: max(len(layers) // _LAYERS, 1)]
+    for layer, name in product(chosen, _INDEX):
+        with suppress(Exception):  # a tensor of a kind that cannot be sliced
+            index = getattr(layer, "__dict__", {}).get(name)
+            digest.update(repr(_sample_of(index, max(_ENTRIES // len(chosen), 16))).encode())
+    classes = next(filter(None, map(_classes, _unwrapped(data))), None)
     return {"classes": classes, "digest": digest.hexdigest()}
 
 
-def _layers(data: Any) -> Iterator[Any]:
+def _layers(data: Any, seen: set[int]) -> Iterator[Any]:
+    """The data and every dataset in it, through the user's own wrappers too."""
+    seen.add(id(data))
+    yield data
+    parts = data.datasets if isinstance(data, ConcatDataset) else _attributes(data)
+    for part in parts:
+        if id(part) not in seen:
+            yield from _layers(part, seen)
+
+
+def _attributes(data: Any) -> list[Any]:
+    if isinstance(data, DataLoader | Subset):
+        return [data.dataset]
+    return [x for x in getattr(data, "__dict__", {}).values() if isinstance(x, Dataset)]
+
+
+def _unwrapped(data: Any) -> Iterator[Any]:
+    """Not through the user's wrappers, which may number the classes anew."""
     yield data
     if isinstance(data, DataLoader | Subset):
-        yield from _layers(data.dataset)
+        yield from _unwrapped(data.dataset)
     for part in data.datasets if isinstance(data, ConcatDataset) else ():
-        yield from _layers(part)
+        yield from _unwrapped(part)
 
 
 def _classes(dataset: Any) -> list[str] | None:
-    classes = getattr(dataset, "classes", None)
-    is_listed = isinstance(classes, list | tuple | np.ndarray)
-    return [str(name) for name in classes] if is_listed else None  # type: ignore[union-attr]
+    with suppress(Exception):  # a property may raise
+        if isinstance(classes := dataset.classes, list | tuple | np.ndarray):
+            names = [str(name) for name in classes]
+            # With many repeats, it holds a label for each sample.
+            return names if 3 * len(set(names)) > 2 * len(names) else None
+    return None
 
 
-def _sample_of(value: Any, entries: int = _ENTRIES) -> Any:
+def _sample_of(value: Any, entries: int) -> Any:
     """In plain values, and the same wherever the files lie."""
     if isinstance(value, Tensor | np.ndarray):
         is_dense = isinstance(value, np.ndarray) or not (value.is_sparse or value.is_nested)

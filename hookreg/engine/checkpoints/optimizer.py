@@ -84,7 +84,12 @@ class OptimizerState:
             kept = [name for name in was if name not in replaced or name in now]
             members = set(kept)
             if odd := members ^ (set(now) - added if index < built else set(now)):
-                raise ConfigError(f"{changed} (group {index}: {some(sorted(odd))})")
+                cause = f". A hook had replaced {some(replaced)}, and the optimizer never got what "
+                cause += "took their place"
+                is_cause = any(name not in now for name in replaced) and not added
+                raise ConfigError(
+                    f"{changed} (group {index}: {some(sorted(odd))}){cause * is_cause}"
+                )
             if _layers(kept) != _layers([name for name in now if name in members]):
                 raise ConfigError(f"{changed} (group {index} has its layers in another order)")
             groups.append(kept)

@@ -40,12 +40,13 @@ class FileStore:
     """A file for each checkpoint. It deletes and overwrites only those that carry `run_id`."""
 
     def __init__(self, run_folder: RunFolder) -> None:
-        self.run_id: str | None = (
-            None  # older files have none, and a run that they began keeps none
-        )
+        # Older files have none, and a run that they began keeps none.
+        self.run_id: str | None = None
         self._run_folder = run_folder
         self._is_own_by_name: dict[str, bool] = {}
-        self._best_is_foreign = False
+        self._resumed_at = 0
+        self._marked: int | None = None
+        self._has_written = False
 
     @property
     def folder(self) -> Path:
@@ -61,17 +62,18 @@ class FileStore:
             self._is_own_by_name[path.name] = bool(state) and state.get("run_id") == self.run_id
         return self._is_own_by_name[path.name]
 
-    def check_best(self, best_iteration: int | None, iteration: int) -> None:
-        """Note a best.pt that the run, as it is resumed, knows nothing of."""
-        state = _peek(self._best) if best_iteration is not None else {}
-        is_known = state and state.get("run_id") == self.run_id and state["iteration"] <= iteration
-        self._best_is_foreign = not is_known
+    def resume_at(self, iteration: int) -> None:
+        self._resumed_at = iteration
 
-    def _set_aside_foreign_best(self) -> None:
-        """Not before the first save, because a new run may have it as its INIT_FROM."""
-        if self._best_is_foreign and self._best.exists():
+    def _set_aside_foreign_best(self, *, only_a_checkpoint: bool = False) -> None:
+        """Another run's, or from beyond the resumed step. A user's hook may write one too."""
+        state = _peek(self._best)
+        if state and state.get("run_id") == self.run_id:
+            is_foreign = self._resumed_at < state["iteration"] != self._marked
+        else:
+            is_foreign = bool(state) or (self._best.exists() and not only_a_checkpoint)
+        if is_foreign:
             set_aside([self._best])
-        self._best_is_foreign = False
 
     def path(self, iteration: int) -> Path:
         return self.folder / f"step_{iteration:09d}.pt"
@@ -91,7 +93,9 @@ class FileStore:
             with replacing(path) as file:
                 torch.save({"format_version": FORMAT_VERSION, **state}, file)
             self._is_own_by_name[path.name] = True
-            self._set_aside_foreign_best()
+            if not self._has_written:  # not sooner, since a new run may have it as its INIT_FROM
+                self._set_aside_foreign_best(only_a_checkpoint=True)
+            self._has_written = True
         except (OSError, RuntimeError) as error:
             if path != self.path(iteration):  # the folder has been moved meanwhile
                 return self.write(state, iteration)
@@ -116,6 +120,7 @@ class FileStore:
         if iteration is None or not (source := self.path(iteration)).exists():
             return
         self._set_aside_foreign_best()
+        self._marked = iteration
         partial = self._best.with_name(".best.pt.link")
         partial.unlink(missing_ok=True)
         try:

@@ -76,12 +76,12 @@ class LocalWatch:
         details = {"places": [sections.place], "stacks": [stack], "worker_stacks": workers}
         return lines, {"samples": list(reading) or None, "details": details}
 
-    def warn_of_stall(self, others: list[str]) -> None:
+    def warn_of_stall(self, others: list[str], *, goes_on: bool = True) -> None:
         lines, fields = self.whereabouts()
         place = self.task.sections.place
         headline = f"no progress for {self.timeout:g} s (DDP.stall_timeout), in {place}."
         advice = "The run goes on waiting. If this is meant to take so long, raise that timeout."
-        message = "\n".join([headline, *others, *lines, advice])
+        message = "\n".join([headline, *others, *lines, *[advice] * goes_on])
         with suppress(OSError):
             outcome.IncidentLog(self.task).record(
                 Incident("stall", message, **fields).placed(self.task)
@@ -93,7 +93,7 @@ class LocalWatch:
         if not heard or self.is_saving() or self.task.sections.place == CHECKPOINT:
             return None
         name, place = heard[0].name, self.task.sections.place
-        if signal.SIGINT in heard[1:] and not hasattr(sys, "ps1"):
+        if heard.count(signal.SIGINT) > 1 and not hasattr(sys, "ps1"):
             self._second_ctrl_c = self._second_ctrl_c or time.monotonic()
             if min(idle, time.monotonic() - self._second_ctrl_c) > _CTRL_C_SECONDS:
                 return self._leave(
@@ -103,10 +103,12 @@ class LocalWatch:
             log.warning(
                 "Got %s, but the run has been in %s for %.0f s and cannot save there. It saves "
                 "when this step ends. It leaves without saving after %g s (DDP.stall_timeout), or "
-                "at a second Ctrl-C.",
-                *(name, place, idle, self.timeout),
+                "at a second Ctrl-C.\n%s",
+                *(name, place, idle, self.timeout, "\n".join(self.whereabouts()[0])),
             )
         if self.is_stalled() and not hasattr(sys, "ps1"):
+            if not self.task.sections.waiting_at and self.is_news("stall"):
+                self.warn_of_stall([], goes_on=False)
             return self._leave(heard[0], f"Got {name}, and the run has stalled in {place}.")
         return None
 

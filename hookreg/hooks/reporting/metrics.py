@@ -40,12 +40,12 @@ class Metrics(Hook):
         _keep_lines(
             task.checkpoint_folder / "metrics.jsonl",
             lambda line: line["phase_idx"] < phases_done or "test_only" in line,
-            is_new_run=task.phase_idx < 0,
+            is_new_run=task.run_state.progress.is_new_run,
         )
         _keep_lines(
             task.checkpoint_folder / "steps.jsonl",
             lambda line: (line["phase_idx"], line["batches"]) <= (task.phase_idx, task.batches),
-            is_new_run=task.phase_idx < 0,
+            is_new_run=task.run_state.progress.is_new_run,
         )
 
     def on_step(self, task: Task) -> None:

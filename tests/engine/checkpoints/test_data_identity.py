@@ -3,6 +3,7 @@
 from pathlib import Path
 
 import pytest
+import torch
 from PIL import Image
 from support import checkpoints, hook, make_data, train
 from torch.utils.data import DataLoader, Subset
@@ -101,3 +102,29 @@ def test_data_that_grows_during_a_run_is_reported_once(capsys):
     grow = hook(on_phase_end=lambda task: data.indices.extend(range(4)))
     train("OPTIMIZER.num_epochs=3", train_data=data, hooks=[grow])
     assert capsys.readouterr().err.count("was 8 samples, and is now 12 samples") == 1
+
+
+class Wrapped(torch.utils.data.Dataset):
+    def __init__(self, inner):
+        self.inner, self.myself, self.labels = inner, self, torch.eye(3).to_sparse_coo()
+
+    @property
+    def classes(self):
+        raise NotImplementedError
+
+    def __len__(self):
+        return len(self.inner)
+
+    def __getitem__(self, index):
+        return self.inner[index]
+
+
+def test_other_samples_are_seen_inside_a_users_wrapper(capsys):
+    def wrapped(label):
+        return Wrapped(torch.utils.data.TensorDataset(torch.ones(8, 4), torch.full([8], label)))
+
+    train(train_data=wrapped(0))
+    train("OPTIMIZER.num_epochs=3", train_data=wrapped(0))
+    assert "samples or labels" not in capsys.readouterr().err
+    train("OPTIMIZER.num_epochs=4", train_data=wrapped(1))
+    assert "samples or labels" in capsys.readouterr().err
