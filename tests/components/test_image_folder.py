@@ -68,6 +68,11 @@ def test_an_ordinary_folder_keeps_its_order_labels_and_pixels():
         ("Training Images", "TestData"),
         ("trainset", "dev"),
         ("train2017", "val2017"),
+        ("train_10k", "test_2k"),
+        ("trainval", "test"),
+        ("Train_Val", "held-out"),
+        ("Train", "Holdout"),
+        ("Final_Training/Images", "Final_Test/Images"),
         ("seg_train/seg_train", "seg_test/seg_test"),
     ],
 )
@@ -85,6 +90,39 @@ def test_splits_are_known_by_their_usual_names(train, test):
 def test_classes_that_are_named_like_splits_stay_classes(classes):
     fill("data", classes=classes)
     assert (read().classes, read("test")) == (list(classes), None)
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        ["train/day/0.png", "bus/day/0.png", "car/day/0.png"],
+        ["train/more/0.png", "bus/0.png", "car/0.png"],
+        ["train/0.png", "train/old/0.png", "train/new/0.png", "bus/0.png", "car/0.png"],
+    ],
+)
+def test_a_class_named_train_may_have_subfolders(files):
+    for name in files:
+        save(f"data/{name}")
+    assert (read().classes, len(read())) == (["bus", "car", "train"], len(files))
+
+
+def test_train_stays_the_split_beside_other_folders():
+    fill("data/train", "data/trainval")
+    save("data/samples/0.png")
+    assert read().folder == Path("data/train")
+    fill("data/val")
+    assert (read().folder, read("test").folder) == (Path("data/train"), Path("data/val"))
+
+
+def test_test_images_in_one_unknown_folder_give_way_to_val_or_are_refused():
+    fill("data/train")
+    save("data/test/unknown/0.png")
+    with pytest.raises(ConfigError, match=r"test/unknown is a class that.*TEST_MODEL=false"):
+        read("test")
+    fill("data/valid")
+    assert read("test").notices == [
+        "data/test has no folder of a training class, so test phases read data/valid."
+    ]
 
 
 def test_test_is_preferred_to_val_and_what_is_not_used_is_named():
@@ -112,6 +150,8 @@ def test_test_images_without_labels_give_way_to_val_or_are_refused():
         (["data/Train", "data/training", "data/test"], "could each be the train split"),
         (["data/archive/train", "data/archive/test"], "Give data/archive as the root"),
         (["data/test"], "no training folder"),
+        (["data/Train", "data/Unseen"], "could be the training split.*name the folder to test on"),
+        (["data/train", "data/bus", "data/car"], "a class like bus, car.*a new folder named train"),
     ],
 )
 def test_a_layout_that_cannot_be_read_is_refused_with_the_cause(folders, cause):
@@ -125,7 +165,8 @@ def test_a_layout_that_cannot_be_read_is_refused_with_the_cause(folders, cause):
     [
         (["data/photos"], "data/photos is the only class"),
         (["data/a/train", "data/a/test", "data/b/train"], "have splits inside"),
-        (["data/Train", "data/Bus"], "data/Train is read as a class"),
+        (["data/valid", "data/invalid"], "data/valid is read as a class"),
+        (["data/lernen", "data/pruefen"], "each holds blue, red"),
         (["data/cat", "data/Cat"], "Cat, cat look alike"),
     ],
 )

@@ -15,7 +15,7 @@ from pydantic import PositiveInt
 from torch.utils.data import Dataset
 
 from hookreg.components.data.image_listing import Listing, names, subfolders
-from hookreg.components.data.image_splits import find_splits
+from hookreg.components.data.image_splits import find_splits, plain
 from hookreg.components.data.in_memory import Split, Transforms, apply_transforms
 from hookreg.core.errors import ConfigError, did_you_mean
 
@@ -39,11 +39,12 @@ class ImageFolder(Dataset[tuple[Any, int]]):
         labels = _labels(self.classes)
         for name, paths in listing.images.items():
             if paths:
-                label = labels.get(name, labels.get(_plain(name)))
+                label = labels.get(name, labels.get(plain(name)))
                 if label is None:
                     raise ConfigError(
                         f"{folder / name} is a class that the training images lack."
-                        f"{did_you_mean(name, self.classes)}"
+                        f"{did_you_mean(name, self.classes)} Sort its images into folders named as "
+                        "the training classes, move it away, or set TEST_MODEL=false."
                     )
                 self.samples += [(path, label) for path in paths]
         left_out = listing.left_out()
@@ -60,8 +61,8 @@ class ImageFolder(Dataset[tuple[Any, int]]):
             yield f"{self.folder} has no images of {names(empty)}. Every class keeps its label."
         if not has_own_classes:
             return
-        spellings = Counter(map(_plain, self.classes))
-        if alike := [name for name in self.classes if spellings[_plain(name)] > 1]:
+        spellings = Counter(map(plain, self.classes))
+        if alike := [name for name in self.classes if spellings[plain(name)] > 1]:
             yield f"{self.folder}: {names(alike)} look alike, and are separate classes."
         if len(self.classes) == 1 and subfolders(only := subfolders(self.folder)[0]):
             yield f"{only} is the only class. If the classes are inside it, give it as the root."
@@ -95,15 +96,11 @@ def _class_names(folders: list[str]) -> list[str]:
     return composed if len(set(composed)) == len(composed) else folders
 
 
-def _plain(name: str) -> str:
-    return unicodedata.normalize("NFC", name).casefold().strip()
-
-
 def _labels(classes: Sequence[str]) -> dict[str, int]:
     """By name, and by plain name where that tells the classes apart."""
-    spellings = Counter(map(_plain, classes))
-    plain = {_plain(x): label for label, x in enumerate(classes) if spellings[_plain(x)] == 1}
-    return plain | {name: label for label, name in enumerate(classes)}
+    spellings = Counter(map(plain, classes))
+    loose = {plain(x): label for label, x in enumerate(classes) if spellings[plain(x)] == 1}
+    return loose | {name: label for label, name in enumerate(classes)}
 
 
 def image_folder(
@@ -164,8 +161,8 @@ def _classes_of(training: object, folder: Path) -> list[str] | None:
     classes = getattr(training, "classes", None)
     if not (isinstance(classes, list | tuple) and all(isinstance(x, str) for x in classes)):
         return None
-    known = set(map(_plain, classes))
-    return list(classes) if all(_plain(x.name) in known for x in subfolders(folder)) else None
+    known = set(map(plain, classes))
+    return list(classes) if all(plain(x.name) in known for x in subfolders(folder)) else None
 
 
 def _need_pillow() -> None:

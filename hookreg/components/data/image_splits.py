@@ -4,18 +4,20 @@ from __future__ import annotations
 
 import os
 import re
+import unicodedata
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from hookreg.components.data.image_listing import names, subfolders
+from hookreg.components.data.image_listing import is_litter, names, subfolders
 from hookreg.core.errors import ConfigError
 
 _ROLES = {
     "train": "train training",
-    "test": "test testing",
+    "test": "test testing holdout heldout",
     "val": "val valid validation validate validating dev eval evaluation",
 }
 _ROLE_OF = {word: role for role, words in _ROLES.items() for word in words.split()}
+_JOINED = r"(?i)(?<![a-z])(hold|held)[\W_]out|train(?:ing)?[\W_]*(?:and[\W_]*)?(val|dev)[a-z]*"
 _FILLER = "(?:data|dataset|folder|images?|imgs?|set|split)"
 
 
@@ -29,31 +31,39 @@ class Splits:
     test_notices: list[str] = field(default_factory=list)
 
 
+def plain(name: str) -> str:
+    return unicodedata.normalize("NFC", name).casefold().strip()
+
+
 def find_splits(root: Path) -> Splits:
     if not root.is_dir():
         raise ConfigError(f"{root} is not a folder. DATA.ROOT names the folder of images.")
     folders = subfolders(root)
     roles = _by_role(folders)
+    if not (roles["train"] and roles["test"] + roles["val"]):
+        roles = _by_shared_classes(folders) or roles
     if not _are_splits(roles, folders):
         return Splits(root, notices=_doubts(root, folders))
     train, test, val = (_only(roles[role], role) for role in _ROLES)
-    # Contests ship their test images without labels.
-    labelled = [path for path in (test, val) if path is not None and subfolders(path)]
+    labelled = [path for path in (test, val) if path is not None and _has_labels(path, train)]
     chosen = next(iter(labelled), test or val)
     test_notices = []
     if test is not None and val is not None:
+        lacked = "folder of a training class" if subfolders(test) else "class folders"
         test_notices.append(
             f"{val} is not used: test phases read {test}."
             if chosen == test
-            else f"{test} has no class folders, so test phases read {val}."
+            else f"{test} has no {lacked}, so test phases read {val}."
         )
     others = [path.name for path in folders if path not in (train, test, val)]
     notices = [f"{root}: folders that are no split are left out: {names(others)}."] * bool(others)
-    return Splits(_undoubled(train), _undoubled(chosen), notices, test_notices)
+    return Splits(train and _unwrapped(train), chosen and _unwrapped(chosen), notices, test_notices)
 
 
 def _role(name: str) -> tuple[str, str] | None:
     """The split that a name such as seg_train or TestSet stands for, and the rest of the name."""
+    # hold_out is one word, and trainval is for training, if there is no plain train.
+    name = re.sub(_JOINED, lambda found: "holdout" if found[1] else "train_all", name)
     words = [word.lower() for word in re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])|[^\W_]", name)]
     words = [re.sub(f"{_FILLER}$", "", word) for word in words]
     roles = [_ROLE_OF[word] for word in words if word in _ROLE_OF]
@@ -73,6 +83,65 @@ def _by_role(folders: list[Path]) -> dict[str, list[Path]]:
     }
 
 
+def _by_shared_classes(folders: list[Path]) -> dict[str, list[Path]] | None:
+    """Names that are no pair, such as train_10k and test_2k, are splits if their classes agree."""
+    named = {path: role[0] for path in folders if (role := _role(path.name))}
+    classes = {x for path, role in named.items() if role == "train" for x in _classes(path)}
+    if len(classes) < 2:
+        return None
+    sharing = [path for path in folders if _classes(path) & classes]
+    if not all(path in named for path in sharing):
+        return None
+    roles = {wanted: [path for path in sharing if named[path] == wanted] for wanted in _ROLES}
+    if len(named) == len(folders):  # then one with no labels is a split too
+        roles = {wanted: [path for path in named if named[path] == wanted] for wanted in _ROLES}
+    return roles if roles["test"] + roles["val"] else None
+
+
+def _classes(folder: Path) -> set[str]:
+    """The classes that it would have as a split."""
+    return {plain(x.name) for x in subfolders(_unwrapped(folder))} if _can_open(folder) else set()
+
+
+def _has_labels(folder: Path, train: Path | None) -> bool:
+    """Contests ship their test images loose, or in one folder such as `unknown`."""
+    classes = _classes(folder)
+    return len(classes) > 1 or bool(classes if train is None else classes & _classes(train))
+
+
+def _has_images(folder: Path, *, loose: bool = False) -> bool:
+    """At any depth, or with `loose`, in the folder itself."""
+    from hookreg.components.data.image_files import image_endings
+
+    endings = image_endings()
+    for _, inner, files in os.walk(folder):
+        if any(Path(x).suffix.lower() in endings and not is_litter(x) for x in files):
+            return True
+        inner[:] = [] if loose else [x for x in inner if not is_litter(x)]
+    return False
+
+
+def _is_lone_split(train: Path, folders: list[Path]) -> bool:
+    """With no test split to confirm it, it is a class if it looks like the folders beside it."""
+    beside = [path for path in folders if path != train and _has_images(path)]
+    if not beside:
+        return True
+    classes = _classes(train)
+    flat = [path for path in beside if _has_images(path, loose=True)]
+    if len(classes) < 2 or (flat and _has_images(train, loose=True)):
+        return False
+    is_plain = train.name == "train"
+    is_like_all = len(beside) > 1 and not flat
+    if is_like_all if is_plain else any(_classes(path) & classes for path in beside):
+        raise ConfigError(
+            f"{train} could be the training split, or a class like "
+            f"{names(path.name for path in beside)}. If it is a split, name the folder to test on "
+            "test, or move the others away. If these are classes, move them all into a new "
+            "folder named train."
+        )
+    return is_plain
+
+
 def _are_splits(roles: dict[str, list[Path]], folders: list[Path]) -> bool:
     """There are pictures of trains and of tests, so a name alone does not make a split."""
     trains, evaluations = roles["train"], roles["test"] + roles["val"]
@@ -81,7 +150,8 @@ def _are_splits(roles: dict[str, list[Path]], folders: list[Path]) -> bool:
         return stand_alone and any(map(subfolders, evaluations))
     is_plain = any(path.name == "train" for path in trains)
     if any(map(subfolders, trains)):
-        return is_plain or stand_alone or bool(evaluations)
+        likeliest = min(trains, key=lambda path: path.name != "train")
+        return stand_alone or bool(evaluations) or _is_lone_split(likeliest, folders)
     return bool(evaluations) and (
         stand_alone or (is_plain and any(path.name in ("test", "val") for path in evaluations))
     )
@@ -96,13 +166,13 @@ def _only(candidates: list[Path], role: str) -> Path | None:
     return next(iter(candidates), None)
 
 
-def _undoubled(folder: Path | None) -> Path | None:
-    """Unpacking train.zip often gives train/train."""
-    if folder is None:
-        return None
-    inner = folder / folder.name
-    is_doubled = subfolders(folder) == [inner] and subfolders(inner)
-    return inner if is_doubled else folder
+def _unwrapped(folder: Path) -> Path:
+    """Unpacking train.zip often gives train/train, or train/images with the classes inside."""
+    inner = subfolders(folder)
+    if len(inner) != 1:
+        return folder
+    is_wrapper = inner[0].name == folder.name or re.fullmatch(_FILLER, inner[0].name.lower())
+    return inner[0] if is_wrapper and subfolders(inner[0]) else folder
 
 
 def _doubts(root: Path, classes: list[Path]) -> list[str]:
@@ -119,6 +189,12 @@ def _doubts(root: Path, classes: list[Path]) -> list[str]:
             "read as one. To keep them apart, lay them out as train/<class> and test/<class>."
         ]
     named = [path for paths in _by_role(classes).values() for path in paths if subfolders(path)]
+    if not named and len(classes) > 1 and len(shared := _classes(classes[0])) > 1:
+        is_repeated = all(_classes(path) == shared for path in classes[1:])
+        return [
+            f"{root}: {names(path.name for path in classes)} are read as classes, and each holds "
+            f"{names(sorted(shared))}. If those are the classes, name the splits train and test."
+        ] * is_repeated
     return [
         f"{path} is read as a class, like the folders beside it. If it is a split, move those away."
         for path in named
