@@ -28,11 +28,15 @@ class Seen(NamedTuple):
 
 class InputLayers:
     def __init__(self, model: nn.Module) -> None:
-        self.time_first = [
+        self.time_first: list[nn.Module] = [
             module
             for module in model.modules()
             if isinstance(module, nn.RNNBase | nn.MultiheadAttention) and not module.batch_first
         ]
+        self.takes_sequences = bool(self.time_first)
+        # A cell is given one step, so its rows are the sequences, however the model loops.
+        self.time_first += [m for m in model.modules() if isinstance(m, nn.RNNCellBase)]
+        self.bags = next((m for m in model.modules() if isinstance(m, nn.EmbeddingBag)), None)
         weighted = (m for m in model.modules() if next(m.parameters(False), None) is not None)
         first = next(weighted, None)
         self._convolution = first if isinstance(first, nn.Conv1d | nn.Conv2d | nn.Conv3d) else None
@@ -61,7 +65,8 @@ class InputLayers:
         if self._taps is None:
             self._taps = ExitStack()
             for layer in self.time_first:
-                tap = Tap(self._note, torch_internals.forward_hook_dicts(layer)[0], eager=False)
+                note = self._note_step if isinstance(layer, nn.RNNCellBase) else self._note
+                tap = Tap(note, torch_internals.forward_hook_dicts(layer)[0], eager=False)
                 handle = layer.register_forward_pre_hook(tap, with_kwargs=True)
                 self._taps.callback(tap.remove, handle)
 
@@ -69,6 +74,11 @@ class InputLayers:
         taps, self._taps = self._taps, None
         if taps is not None:
             taps.close()
+
+    def _note_step(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        given = args[0] if args else kwargs.get("input")
+        if self.seen is None and isinstance(given, Tensor):
+            self.seen = Seen(given.shape[0] if given.ndim == 2 else 0, None)
 
     def _note(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         given = args[0] if args else kwargs.get("query", kwargs.get("input"))

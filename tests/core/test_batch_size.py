@@ -252,7 +252,6 @@ RAGGED_IMAGES = [z(3, 8, 9), z(3, 7, 6)]
         ((["a", "b", "c"], z(3)), None, None, 3),
         (([z(4, 3, 8, 8), z(4, 3, 4, 4)], None), None, CONV, 4),
         ((z(6, 4, 2), z(4)), None, None, 4),
-        ((z(6, 4, 2), z(6, 4)), 4, None, 4),
         ([z(3, 8, 8)] * 5, None, CONV, 5),
         ([z(3, 8, 8)] * 2, 2, None, 2),
         ([(z(3, 8, 8), 1)] * 5, 5, None, 5),
@@ -265,6 +264,123 @@ RAGGED_IMAGES = [z(3, 8, 9), z(3, 7, 6)]
 def test_look_alikes_have_one_size(batch, expected, model, size):
     BatchSizer(model or nn.Identity()).measure(found := LastBatch(), batch, expected)
     assert found.size == size and (found.other_size or [size])[0] == size
+
+
+def ids(*shape):
+    return z(*shape).long()
+
+
+def sized(model, batches, expected, warned, run=None):
+    """The size of each batch in turn, and whether there was a notice."""
+    sizer, sizes = BatchSizer(model), []
+    for value in batches:
+        sizer.measure(batch := LastBatch(value), value, expected)
+        if batch.other_size is not None:
+            sizer.layers.watch()
+            batch.model_output = run and run(value[0])
+            sizer.confirm(batch, "override Task.batch_weight")
+        sizes.append(batch.size)
+    sizer.layers.close()
+    return sizes, bool(warned)
+
+
+@pytest.fixture
+def warned(monkeypatch):
+    said = []
+    monkeypatch.setattr("hookreg.core.batch_size.log.warning", lambda *x: said.append(x))
+    return said
+
+
+def graph(nodes, graphs, features=5):
+    return {"x": z(nodes, features), "batch": ids(nodes), "y": ids(graphs)}
+
+
+def weighted(n):
+    return {"class_weight": z(3), "x": z(n, 5), "labels": ids(n)}
+
+
+@pytest.mark.parametrize(
+    ("batches", "expected", "sizes", "notice"),
+    [
+        ([(ids(n, 8), ids(n, 8)) for n in (8, 3, 8)], 8, [8, 3, 8], False),
+        ([{"input_ids": ids(n, 8), "labels": ids(n, 8)} for n in (8, 6)], 8, [8, 6], False),
+        ([{"input_ids": ids(n, 8), "mask": z(8, 8)} for n in (8, 6)], 8, [8, 6], False),
+        ([(z(n, 1, 6), ids(n)) for n in (5, 3)], 1, [5, 3], False),  # ready batches
+        ([(z(n, 1), z(n, 1)) for n in (5, 3)], 1, [5, 3], False),
+        ([(z(6, 4, 2), z(6, 4))], 4, [6], True),  # only the loader speaks for columns
+        ([(z(6, 4, 2), ids(4)), (z(4, 3, 2), z(4, 3))], 4, [4, 3], False),
+        ([(ids(6, 4), ids(9, 4)), (ids(7, 2), ids(5, 2))], 4, [4, 2], False),  # translation
+        ([graph(30, 4), graph(25, 4, 4), graph(4, 4), graph(11, 2)], 4, [4, 4, 4, 2], False),
+        ([graph(30, 4), graph(11, 2)], None, [30, 11], True),
+        ([graph(30, 3)], 4, [30], True),
+        ([graph(30, 30)], 4, [30], False),  # a label for each node
+        ([tuple(graph(30, 4).values())], 4, [4], True),
+        ([((ids(n, 2), ids(n)), z(g, 3)) for n, g in ((12, 4), (7, 2))], None, [12, 7], True),
+        ([(ids(n, 2), z(g, 3)) for n, g in ((12, 4), (7, 2))], None, [12, 7], True),
+        ([weighted(4), weighted(2)], 4, [4, 2], False),
+        ([weighted(4), weighted(2)], None, [4, 2], True),
+        ([(ids(17), ids(4), ids(4))], 4, [4], False),
+        ([((ids(17), ids(4)), ids(4))], 4, [4], False),
+        ([(z(4, 3, 8, 8), z(9, 6)), (z(3, 3, 8, 8), z(4, 6))], 4, [4, 3], False),  # boxes
+        ([(z(n, 3, 8, 8), ids(n, 8, 8)) for n in (8, 3)], 8, [8, 3], False),
+        ([([z(n, 3, 8, 8)] * 2, ids(n)) for n in (4, 3)], 4, [4, 3], False),
+        ([(z(5, n, 4), z(2, 5, 4)) for n in (2, 3)], None, [5, 5], False),  # an RNN's last state
+    ],
+)
+def test_a_size_is_right_or_has_a_notice(batches, expected, sizes, notice, warned):
+    assert sized(nn.Identity(), batches, expected, warned) == (sizes, notice)
+
+
+@pytest.mark.parametrize("expected", [None, 4])
+@pytest.mark.parametrize("last_offset", [False, True])
+@pytest.mark.parametrize(
+    "form",
+    [
+        lambda tokens, offsets, y: ((tokens, offsets), y),
+        lambda tokens, offsets, y: (tokens, offsets, y),
+        lambda tokens, offsets, y: (y, tokens, offsets),
+        lambda tokens, offsets, y: (y, (tokens, offsets)),
+        lambda tokens, offsets, y: (tokens, tokens.float(), offsets, y),
+        lambda tokens, offsets, y: {"text": tokens, "offsets": offsets, "labels": y},
+    ],
+)
+def test_bags_are_counted_and_not_their_tokens(form, last_offset, expected, warned):
+    model = nn.EmbeddingBag(9, 3, include_last_offset=last_offset)
+    batches = [form(ids(k), ids(n + last_offset), ids(n)) for k, n in ((17, 4), (4, 3), (9, 2))]
+    assert sized(model, batches, expected, warned) == ([4, 3, 2], False)
+
+
+def test_bags_are_counted_under_attach():
+    model = nn.EmbeddingBag(9, 3)
+    optimizer = torch.optim.SGD(model.parameters(), lr=1.0)
+    with hookreg.attach(model, optimizer, composed("CHECKPOINT.DIR=run")) as run:
+        run.step(model(ids(17), torch.tensor([0, 5, 9])).mean())
+        assert run.task.last_batch.weight == 3 and not notices()
+
+
+GRU, CELL = nn.GRU(2, 2), nn.GRUCell(2, 2)
+
+
+@pytest.mark.parametrize(
+    ("model", "run", "batches", "expected", "sizes"),
+    [
+        # Concatenated CTC targets, as many as the steps.
+        (GRU, GRU, [(z(12, 4, 2), ids(n)) for n in (12, 8, 12)], None, [4, 4, 4]),
+        (GRU, lambda x: GRU(x.transpose(0, 1)), [(z(4, 12, 2), ids(12))], None, [4]),
+        (GRU, lambda x: GRU(x.transpose(0, 1)), [(z(n, 8, 2),) * 2 for n in (8, 3)], 8, [8, 3]),
+        (GRU, lambda x: GRU(x)[0][:, -1], [(z(4, 6, 2), ids(4))], None, [4]),  # no batch_first
+        (GRU, None, [(z(6, n, 2),) * 2 for n in (4, 3)], 4, [4, 3]),  # as when compiled
+        (GRU, None, [(z(n, 6, 2), ids(n)) for n in (4, 3)], None, [4, 3]),
+        (CELL, lambda x: CELL(x[0]), [(z(12, 4, 2), ids(4)), (z(12, 3, 2),) * 2], None, [4, 3]),
+        (CELL, lambda x: CELL(x[0]), [(z(12, 4, 2),) * 2], None, [4]),
+        (CELL, lambda x: CELL(x[:, 0]), [(z(4, 12, 2),) * 2], None, [4]),
+        (CELL, None, [(z(4, 2),) * 2], None, [4]),
+    ],
+)
+def test_recurrent_layers_settle_what_matches_by_chance(
+    model, run, batches, expected, sizes, warned
+):
+    assert sized(model, batches, expected, warned, run) == (sizes, False)
 
 
 def test_the_docs_batch_weight_gives_the_gradient_of_one_large_batch():
