@@ -143,8 +143,8 @@ class BatchSizer:
             return first is None and not is_uniform(batch[0])
         if len(batch) == 2 and any(map(is_uniform, parts(batch[0]))) and expected != 2:
             return False  # such as images and their masks
-        if expected == len(batch):
-            return True
+        if expected == len(batch):  # by chance, if a short batch has as many fields
+            return self._layout == "items" or not self._is_short(length(first), expected)
         if expected is not None and expected in _dimensions(first):
             return False
         if self.layers.is_one_sample(first):
@@ -205,6 +205,7 @@ class BatchSizer:
         labels = _labels_shape(target)
         is_flat = isinstance(lead, Tensor) and lead.ndim < 3
         is_labelled = own in labels[: 2 if layout == "columns" else 1]
+        is_labelled |= layout == "items" and own in counts
         if is_labelled or (len(sizes) > 1 and expected not in labels[:1]):
             return sizes
         if self._holder is not None and self._holder < len(counts) and layout == "rows":
@@ -253,7 +254,10 @@ class BatchSizer:
         def keep(test: Callable[[Size], object]) -> None:
             sizes[:] = [size for size in sizes if test(size)] or sizes
 
-        keep(lambda size: size.samples == expected)
+        if any(size.samples == expected for size in sizes):  # by chance, if the batch is short
+            before = self._layout or ("rows" if self._was_full else None)
+            short = [x for x in sizes if x.layout == before and x.samples < (expected or 0)]
+            keep(lambda size: size.samples == expected or size in short)
         votes = {size: sum(_agrees(part, size) for part in others) for size in sizes}
         keep(lambda size: votes[size] == max(votes.values()))
         if self.layers.is_one_sample(first) or any(map(_are_annotations, others)):

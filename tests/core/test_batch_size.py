@@ -306,6 +306,9 @@ def weighted(n):
         ([{"input_ids": ids(n, 8), "labels": ids(n, 8)} for n in (8, 6)], 8, [8, 6], False),
         ([{"input_ids": ids(n, 8), "mask": z(8, 8)} for n in (8, 6)], 8, [8, 6], False),
         ([(z(n, 1, 6), ids(n)) for n in (5, 3)], 1, [5, 3], False),  # ready batches
+        ([(ids(n, 5), ids(n, 5)) for n in (2, 1)], 2, [2, 1], False),  # two fields
+        ([([z(n, 3, 8, 8)] * 2, ids(n)) for n in (2, 1)], 2, [2, 1], False),  # two views
+        ([([z(3, 8, 8)] * n, [{"boxes": z(3, 4)}] * n) for n in (3, 1)], 3, [3, 1], False),
         ([(z(n, 1), z(n, 1)) for n in (5, 3)], 1, [5, 3], False),
         ([(z(6, 4, 2), z(6, 4))], 4, [6], True),  # only the loader speaks for columns
         ([(z(6, 4, 2), ids(4)), (z(4, 3, 2), z(4, 3))], 4, [4, 3], False),
