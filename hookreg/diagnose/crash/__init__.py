@@ -6,26 +6,28 @@ import linecache
 from contextlib import suppress
 from pathlib import Path
 
-from hookreg.core.errors import first_line
+from hookreg.core.errors import first_line, some
 from hookreg.core.incident import Incident
 from hookreg.core.log import log
 from hookreg.diagnose.crash import autograd, data, memory, tensors
+from hookreg.diagnose.crash.own_collate import samples_of_rows
 from hookreg.diagnose.crash.scene import Crash, Explainer, describe
 from hookreg.diagnose.crash.second_run import OutOfTime, find_rows, reproduce
+from hookreg.diagnose.crash.short_batch import short_batch
 
 # The first that has something to say is the cause. For these, no batch is run again.
 _AT_ONCE: tuple[Explainer, ...] = (
     data.killed_worker,
     memory.out_of_memory,
     tensors.device_assert,
-    data.unreadable_sample,
-    data.odd_sample,
+    data.bad_sample,
 )
 _AFTER_A_SECOND_RUN: tuple[Explainer, ...] = (
     tensors.label_out_of_range,
+    short_batch,
+    tensors.layer_size,
     tensors.too_long,
     tensors.index_out_of_range,
-    tensors.short_batch,
     autograd.written_in_place,
     autograd.freed_graph,
     autograd.no_gradient,
@@ -53,6 +55,7 @@ def explain_crash(crash: Crash) -> Incident:
         lines = lines or _first(_AT_ONCE, crash)
         if lines is None and crash.can_run_again:
             reproduce(crash)
+            crash.find_samples = samples_of_rows if crash.is_reproduced else None
             find_rows(crash)
         if not (lines := lines or _first(_AFTER_A_SECOND_RUN, crash)):
             autograd.failing_node(crash)
@@ -71,9 +74,13 @@ def explain_crash(crash: Crash) -> Incident:
         headline += f" ({Path(crash.line).name})"
     if crash.batch is not None and len(crash.task.step_batches) > 1:
         incident.details["batch"] = crash.position
-    incident.message = "\n".join(
-        [f"{headline}.", first_line(crash.error), *general, *(lines or ())]
-    )
+    lines = [f"{headline}.", first_line(crash.error), *general, *(lines or ())]
+    if crash.rows and crash.batch is not None and (indices := crash.batch.indices):
+        if not incident.samples:
+            lines.append(f"The batch has samples {some(map(str, indices), 16)}.")
+        if {x for row, x in enumerate(indices) if row in crash.rows} != set(crash.samples):
+            crash.batch.indices = None  # a replay has no loader, and would take them for in order
+    incident.message = "\n".join(lines)
     return incident
 
 

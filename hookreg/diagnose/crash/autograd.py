@@ -89,12 +89,19 @@ def freed_graph(crash: Crash) -> list[str] | None:
             loss = run()
         nodes = set() if loss is None else set(graph_nodes(loss))
         held = {name: node for name, node in held.items() if node in nodes}
-    if not held:
-        return [
-            "The loss reaches into the graph of an earlier step. Detach whatever is carried from "
-            "step to step, such as a hidden state or features that were computed once."
-        ]
     crash.remarks = []
+    if not held:
+        twice = (
+            "Look for a backward() or autograd.grad() of your own on the same graph: remove it, "
+            "or give it retain_graph=True."
+        )
+        if not (crash.task.iteration or crash.position):
+            return ["This is the first step, so the graph was gone through twice in it.", twice]
+        return [
+            f"A backward pass has freed the graph, in this step or before it. {twice}",
+            "Or detach whatever is carried from step to step, such as a hidden state or features "
+            "that were computed once.",
+        ]
     return [
         f"{some(held)} still holds the graph of an earlier step, and this step's loss uses it.",
         "Keep it with .detach(), or compute it in each step. retain_graph=True only hides this.",

@@ -8,6 +8,8 @@ from hookreg.core.batch import named_tensors
 from hookreg.diagnose.crash.scene import Crash, describe
 from hookreg.diagnose.crash.tensors import lengths
 
+_LARGER = 1.2
+
 
 def is_out_of_memory(error: BaseException) -> bool:
     text = str(error).lower()
@@ -25,6 +27,9 @@ def out_of_memory(crash: Crash) -> list[str] | None:
         "Use a smaller batch with OPTIMIZER.accumulate_steps to make up for it, AMP=bf16, or "
         "activation checkpointing."
     )
+    if not crash.task.train:
+        is_ours = hasattr(crash.data, "__getitem__")
+        advice = f"Use a smaller test batch{' (DATA.TEST.BATCHSIZE_PER_REPLICA)' * is_ours}."
     if crash.stage == "optimizer":
         return [
             "It ran out of memory for the optimizer's own state, which no smaller batch spares."
@@ -32,13 +37,20 @@ def out_of_memory(crash: Crash) -> list[str] | None:
     if (batch := crash.batch) is None:
         return ["It ran out of memory."]
     now = [tensor for _, tensor in crash.task.named_inputs(batch.sample)]
-    before = [tensor for _, tensor in named_tensors(crash.task.run_state.step.previous[1])]
+    size_before, sample_before, _ = crash.task.run_state.step.previous
+    before = [tensor for _, tensor in named_tensors(sample_before)]
     seen = f"It ran out of memory on a batch of {describe(now)}"
     if not before:
         return [f"{seen}.", advice]
-    if sum(x.numel() for x in now) <= 1.2 * sum(x.numel() for x in before):
+    growth = sum(x.numel() for x in now) / max(sum(x.numel() for x in before), 1)
+    if growth <= _LARGER:
         grows = "Memory may be growing from step to step, or be taken by another process."
         return [f"{seen}, which is no larger than the one before it.", f"{grows} {advice}"]
+    if batch.size and size_before and growth <= _LARGER * batch.size / size_before:
+        return [
+            f"{seen}. It has {batch.size} samples, and the one before had {size_before}.",
+            advice,
+        ]
     by_row = [1] if batch.size == 1 else lengths(crash)
     crash.rows = [row for row, length in enumerate(by_row) if length == max(by_row)]
     largest = [f"{crash.who()} {crash.verb('is', 'are')} its largest."] * bool(crash.rows)

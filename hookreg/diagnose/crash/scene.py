@@ -11,11 +11,12 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from torch import Tensor, nn
+from torch.utils.data import DataLoader, default_collate
 
 from hookreg.core import torch_internals
 from hookreg.core.batch import LastBatch, named_tensors
 from hookreg.core.datasets import FailedRead, describe_sample
-from hookreg.core.errors import some
+from hookreg.core.errors import first_line, some
 from hookreg.core.incident import Incident
 from hookreg.core.modules import named_modules
 from hookreg.core.task import Task
@@ -43,8 +44,11 @@ class Crash:
     rows: list[int] = field(default_factory=list)
     read_samples: list[int] = field(default_factory=list)  # where there is no batch to have rows
     remarks: list[str] = field(default_factory=list)
-    one_by_one: list[tuple[int, Any]] = field(default_factory=list)  # samples, or their errors
     is_reproduced: bool = False
+    writes_to_batch: bool = False  # so the batch in hand is no longer as it was read
+    # For a collate function of the user's, once the batch can be run again.
+    find_samples: Callable[[Crash], list[int]] | None = None
+    _found_samples: dict[tuple[int, ...], list[int]] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         self.deadline = time.monotonic() + MAX_SECONDS
@@ -81,6 +85,11 @@ class Crash:
     def says(self, pattern: str) -> bool:
         return bool(re.search(pattern, self.text, re.IGNORECASE))
 
+    def is_like(self, error: Exception | None) -> bool:
+        """Whether it is the user's error, which may have come in the text of a worker's."""
+        whole = without_numbers(f"{first_line(self.error)}\n{self.text}")
+        return error is not None and without_numbers(first_line(error)) in whole
+
     def local(self, *names: str) -> list[Tensor] | None:
         """The tensors of these names, from the innermost frame that has them all."""
         for frame in reversed(self.frames):
@@ -109,12 +118,25 @@ class Crash:
         return self.task.train_data if self.task.train else self.task.test_data
 
     @property
+    def collate(self) -> Callable[[list[Any]], Any]:
+        return self.data.collate_fn if isinstance(self.data, DataLoader) else default_collate
+
+    @property
+    def has_rows(self) -> bool:
+        """Whether it is settled along which dimension the batch's samples lie."""
+        return bool(self.batch and self.batch.size and self.batch.other_size is None)
+
+    @property
     def samples(self) -> list[int]:
         batch = self.batch
         # A collate function may give the batch other rows than it has samples.
         if batch is None or batch.indices is None or len(batch.indices) != batch.size:
             return self.read_samples
-        return [batch.indices[row] for row in self.rows]
+        if self.collate is default_collate or len(self.rows) in (0, batch.size):
+            return [batch.indices[row] for row in self.rows]
+        if (rows := tuple(self.rows)) not in self._found_samples and self.find_samples:
+            self._found_samples[rows] = self.find_samples(self)
+        return self._found_samples.get(rows, [])
 
     def who(self) -> str:
         """The samples at fault, to begin a sentence with."""
@@ -134,6 +156,10 @@ class Crash:
 
 # Lines that give the cause and the remedy, or None if the crash is not of its kind.
 Explainer = Callable[[Crash], list[str] | None]
+
+
+def without_numbers(text: str) -> str:
+    return re.sub(r"0x[\da-f]+|[-\d, ]", "", text)
 
 
 def describe(value: Any, limit: int = 4) -> str:

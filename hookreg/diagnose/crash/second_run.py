@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 import signal
 import threading
 import time
@@ -14,8 +13,9 @@ import torch
 from torch import Tensor
 
 from hookreg.core import torch_internals
+from hookreg.core.batch import named_tensors
 from hookreg.core.errors import first_line
-from hookreg.diagnose.crash.scene import Crash
+from hookreg.diagnose.crash.scene import Crash, without_numbers
 from hookreg.diagnose.rerun import eagerly, fresh_sample, run_forward, run_loss
 from hookreg.diagnose.rows import Rows
 
@@ -57,10 +57,15 @@ def from_the_start(crash: Crash) -> Iterator[Callable[..., Tensor | None]]:
     def run(change: Callable[[Any], Any] | None = None) -> Tensor | None:
         sample = fresh_sample(task, batch)
         sample = sample if change is None else change(sample)
-        with time_limit(crash):
-            output = run_forward(task, sample)
-            has_loss = task.can_rerun_loss or crash.stage == "backward"
-            return run_loss(task, output, sample) if has_loss else None
+        tensors = [x for _, x in named_tensors(sample) if not x.is_inference()]
+        versions = list(map(torch_internals.version, tensors))
+        try:
+            with time_limit(crash):
+                output = run_forward(task, sample)
+                has_loss = task.can_rerun_loss or crash.stage == "backward"
+                return run_loss(task, output, sample) if has_loss else None
+        finally:
+            crash.writes_to_batch |= versions != list(map(torch_internals.version, tensors))
 
     with crash.rewound(), eagerly(task):
         yield run
@@ -75,11 +80,15 @@ def backward(crash: Crash, loss: Tensor | None) -> None:
 
 
 def error_of(
-    crash: Crash, change: Callable[[Any], Any] | None = None, *, times: int = 1
+    crash: Crash,
+    change: Callable[[Any], Any] | None = None,
+    *,
+    times: int = 1,
+    is_part: bool = True,
 ) -> Exception | None:
     try:
         with from_the_start(crash) as run:
-            for module in crash.task.base_model.modules() if change else ():
+            for module in crash.task.base_model.modules() if change and is_part else ():
                 if isinstance(module, torch_internals.NormBase):  # it may need a whole batch
                     module.training = False
             for _ in range(times):
@@ -96,7 +105,7 @@ def error_again(crash: Crash) -> Exception | None:
 
 def is_same(first: Exception | None, second: Exception) -> bool:
     """But for the numbers in the message."""
-    texts = (re.sub(r"[-\d, ]+", "", first_line(x)) if x else None for x in (first, second))
+    texts = (without_numbers(first_line(x)) if x else None for x in (first, second))
     return len(set(texts)) == 1
 
 
@@ -112,13 +121,13 @@ def reproduce(crash: Crash) -> None:
         crash.remarks.append("A second run of this batch did not fail, so it may not be the cause.")
     elif is_same(again, crash.error) or (is_compiled and "torch.distributed" not in str(again)):
         crash.is_reproduced = True
-        if is_compiled:
+        if is_compiled and not crash.writes_to_batch:
             crash.look_at(again)
 
 
 def find_rows(crash: Crash) -> None:
     """Those that fail alone, by halving. They count only if another row passes alone."""
-    if not (crash.is_reproduced and crash.batch and crash.batch.size) or crash.stage == "backward":
+    if not (crash.is_reproduced and crash.batch and crash.has_rows) or crash.stage == "backward":
         return
     rows, results = Rows(crash.batch), dict[tuple[int, int], Exception | None]()
 
@@ -131,6 +140,8 @@ def find_rows(crash: Crash) -> None:
     if size == 1:
         crash.rows = [0]
         crash.remarks.append(f"{crash.who()} is all of the batch.")
+        return
+    if crash.writes_to_batch:  # sound rows may fail when they are written to once more
         return
     # Where the data is not at fault every row fails, and a few show that.
     if all(run(row, row + 1) for row in {0, size // 3, size // 2, size - 1}):
@@ -146,7 +157,7 @@ def find_rows(crash: Crash) -> None:
             continue
         if stop - start == 1:
             found.append(start)
-            crash.rows = found
+            crash.rows = list(found)
         else:
             pending += [((start + stop) // 2, stop), (start, (start + stop) // 2)]
     if found:

@@ -18,7 +18,9 @@ from hookreg.diagnose.rows import Rows
 
 DEVICE_FAULT = r"device-side assert|CUDA error(?!: out of memory)|illegal memory access"
 _OUT_OF_RANGE = r"out of (bounds|range)|smaller than num_classes"
-_SHAPES = r"shape|size|dimension|channels|expected \d+D"
+SHAPES = r"shape|size|dimension|channels|expected \d+D"
+# What a layer calls the size that it takes, and where its input has that.
+_LAYER_SIZES = {"in_features": -1, "in_channels": 1, "num_features": 1, "input_size": -1}
 _IGNORED_LABEL = -100
 
 
@@ -50,9 +52,10 @@ def _labels(crash: Crash, target: Tensor, classes: int, ignored: int) -> list[st
 
 
 def _blame(crash: Crash, values: Tensor, is_bad: Tensor) -> list[int]:
-    """Note the rows, unless a second run has found them. Returns the bad values."""
-    if crash.batch is not None and not crash.rows:
-        crash.rows = Rows(crash.batch).of(is_bad, lambda x: _where(x.reshape(len(x), -1).any(1)))
+    """Note the rows. Those from a second run prevail, as a model may reorder its own."""
+    if crash.batch is not None and crash.has_rows:
+        rows = Rows(crash.batch).of(is_bad, lambda x: _where(x.reshape(len(x), -1).any(1)))
+        crash.rows = [row for row in crash.rows if row in rows] or crash.rows or rows
     crash.remarks = []  # what follows says more
     return list(values[is_bad].unique().tolist())
 
@@ -70,13 +73,18 @@ def too_long(crash: Crash) -> list[str] | None:
     dim = 0 if crash.batch.layout == "columns" else 1
     length = inputs[0].shape[dim] if inputs else 0
     numbers = {int(number) for number in re.findall(r"\d+", crash.text)}
+
+    def runs(limit: int) -> bool:
+        return error_of(crash, partial(map_tensors, partial(_cut, dim, length, limit))) is None
+
     for name, positions in _tables(crash):
         is_lookup = isinstance(crash.module, nn.Embedding) and _counts_up(crash.inputs)
         if not (is_lookup or positions in numbers):
             continue
         # Some models keep the first few positions for padding.
         for limit in range(min(positions, length - 1), max(positions - 3, 0), -1):
-            if error_of(crash, partial(map_tensors, partial(_cut, dim, length, limit))) is None:
+            # A matrix of weights takes one width only, and a table any length up to its own.
+            if runs(limit) and (is_lookup or runs(limit - 1)):
                 by_row = lengths(crash)
                 crash.rows, crash.remarks = [n for n, x in enumerate(by_row) if x > limit], []
                 who = (
@@ -95,7 +103,12 @@ def too_long(crash: Crash) -> list[str] | None:
 def _tables(crash: Crash) -> list[tuple[str, int]]:
     """Each tensor of the failing module that could have a row for each position."""
     assert crash.module is not None
-    named = [*crash.module.named_parameters(), *crash.module.named_buffers()]
+    named = [
+        item
+        for name, layer in crash.module.named_modules()
+        if not any(hasattr(layer, size) for size in (*_LAYER_SIZES, "normalized_shape"))
+        for item in (*layer.named_parameters(name, False), *layer.named_buffers(name, False))
+    ]
     sizes = {
         size: f"{crash.module_name}.{name}".strip(".").removesuffix(".weight")
         for name, tensor in reversed(named)
@@ -123,7 +136,7 @@ def _cut(dim: int, length: int, limit: int, tensor: Tensor) -> Tensor:
 def lengths(crash: Crash) -> list[int]:
     """Of each sample without its padding, if the batch has a mask of that."""
     assert crash.batch is not None
-    for name, tensor in crash.task.named_inputs(crash.batch.sample):
+    for name, tensor in crash.task.named_inputs(crash.batch.sample) if crash.has_rows else ():
         if "mask" in name.lower() and tensor.ndim == 2 and len(tensor) == crash.batch.size:
             is_real = tensor == 0 if "pad" in name.lower() else tensor != 0
             return list(is_real.sum(1).tolist())
@@ -182,29 +195,6 @@ def device_assert(crash: Crash) -> list[str] | None:
     return lines + (found or ["For the place, run again with MACHINE.DEVICE=cpu."])
 
 
-def short_batch(crash: Crash) -> list[str] | None:
-    size, usual = getattr(crash.batch, "size", None), crash.task.run_state.step.previous[0]
-    needs_batch = crash.says("more than 1 value per channel") and size == 1
-    if needs_batch and not (usual and usual > 1):
-        return [
-            "BatchNorm cannot train on one sample. Use larger batches, or GroupNorm or LayerNorm."
-        ]
-    if not (size and usual and size < usual and (needs_batch or crash.says(_SHAPES))):
-        return None
-    if not needs_batch and size > 1 and not crash.says(rf"\b{usual}\b"):
-        return None
-    crash.rows, crash.remarks = [], []
-    is_ours = crash.task.train and hasattr(crash.data, "__getitem__")
-    drop = "DATA.TRAIN.DROP_LAST=true" if is_ours else "your loader's drop_last=True"
-    count = "one sample" if size == 1 else f"{size} samples"
-    if needs_batch:
-        advice = f"BatchNorm cannot train on one sample. Leave that batch out with {drop}."
-    else:
-        advice = "Look for a fixed batch size, or a squeeze() that names no dimension."
-        advice += f" Or leave that batch out with {drop}." * crash.task.train
-    return [f"It is a short last batch of {count}, where the one before had {usual}.", advice]
-
-
 def devices(crash: Crash) -> list[str] | None:
     if not crash.says(
         r"same device|on device \w+ is not on|two devices|Input type .* weight type.*cuda"
@@ -227,7 +217,8 @@ def devices(crash: Crash) -> list[str] | None:
 
 
 def dtypes(crash: Crash) -> list[str] | None:
-    if not crash.says(r"dtype|scalar type|Input type|should be the same|not implemented for '"):
+    pattern = r"dtype|scalar type|Input type|should be the same|not implemented for '"
+    if not (isinstance(crash.cause, RuntimeError) and crash.says(pattern)):
         return None
     weight = getattr(crash.module, "weight", None)
     given = next((x for _, x in named_tensors(crash.inputs)), None)
@@ -247,12 +238,15 @@ def dtypes(crash: Crash) -> list[str] | None:
     return ["The dtypes do not match. Convert one side with .to(dtype)."]
 
 
-def shapes(crash: Crash) -> list[str] | None:
-    if not (isinstance(crash.cause, RuntimeError | ValueError) and crash.says(_SHAPES)):
+def _is_of_shapes(crash: Crash) -> bool:
+    return isinstance(crash.cause, RuntimeError | ValueError) and crash.says(SHAPES)
+
+
+def layer_size(crash: Crash) -> list[str] | None:
+    if not _is_of_shapes(crash):
         return None
     given = next((x for _, x in named_tensors(crash.inputs)), None)
-    sizes = {"in_features": -1, "in_channels": 1, "num_features": 1, "input_size": -1}
-    for name, dim in sizes.items() if given is not None and given.ndim > 1 else ():
+    for name, dim in _LAYER_SIZES.items() if given is not None and given.ndim > 1 else ():
         assert given is not None
         if (wanted := getattr(crash.module, name, None)) not in (None, got := given.shape[dim]):
             is_elsewhere = wanted in given.shape[1:]
@@ -262,7 +256,11 @@ def shapes(crash: Crash) -> list[str] | None:
                 if is_elsewhere
                 else f"Build it with {name}={got}, or change what comes before it.",
             ]
-    if crash.module is None and (pair := crash.local("input", "target")):
+    return None
+
+
+def shapes(crash: Crash) -> list[str] | None:
+    if _is_of_shapes(crash) and crash.module is None and (pair := crash.local("input", "target")):
         return [
             f"The shapes do not match: the loss has {describe(pair[0])} and the target "
             f"{describe(pair[1])}.",
