@@ -60,6 +60,7 @@ class SignalWatch:
 
     def __init__(self) -> None:
         self.received: signal.Signals | None = None
+        self._ctrl_cs = 0
         self._replaced: dict[int, Any] = {}
         self._heard: list[signal.Signals] = []
         self._wakeup: tuple[socket.socket, socket.socket] | None = None
@@ -103,12 +104,15 @@ class SignalWatch:
     def _install(self, number: int, handler: Any) -> None:
         self._replaced[number] = signal.signal(number, handler)
 
+    def ignore_dying_workers(self) -> None:
+        """torch answers a worker's death by raising wherever the main thread is, even in a save."""
+        if self._replaced and hasattr(signal, "SIGCHLD") and signal.SIGCHLD not in self._replaced:
+            self._install(signal.SIGCHLD, signal.SIG_DFL)
+
     def _note(self, number: int, _frame: object) -> None:
+        self._ctrl_cs += number == signal.SIGINT
         if self.received is None:
             self.received = signal.Signals(number)
-            # Schedulers signal the loader's workers too, and torch answers a worker's death by
-            # raising wherever the main thread is, even inside the optimizer's step.
-            if hasattr(signal, "SIGCHLD"):
-                self._install(signal.SIGCHLD, signal.SIG_DFL)
-        elif number == signal.SIGINT:
+            self.ignore_dying_workers()  # schedulers signal them too
+        elif number == signal.SIGINT and self._ctrl_cs > 1:
             raise KeyboardInterrupt
