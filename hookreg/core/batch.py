@@ -36,6 +36,7 @@ class LastBatch:
     random: dict[str, Any] = field(default_factory=dict)  # torch's state before the forward pass
     model_output: Any = None
     loss: Tensor | None = None
+    loss_with_graph: Tensor | None = None  # during `on_loss_and_meter` only
     loss_parts: dict[str, Tensor] = field(default_factory=dict)
     on_host: Any = None  # the sample as it was read, which outlives a fault of the device
     unreadable: Mapping[int, str] = field(

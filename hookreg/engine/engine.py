@@ -328,16 +328,21 @@ class Engine:
         self._fire("on_forward")
         self.state.sections.enter("loss")
 
-    def after_loss(self, loss: Tensor) -> None:
+    def after_loss(self, loss: Tensor, divided_by: int = 1) -> None:
         task, step, sections = self.task, self.state.step, self.state.sections
         batch = step.last_batch
+        loss = loss if divided_by == 1 else loss * divided_by
         step.record_loss(loss)
         if task.meters and not (batch.is_filler or step.vetoes):
             sections.enter("meters")
             task.update_meters(task.meters, batch.model_output, batch.target)
         sections.enter(OTHER)
         recorded, parts = batch.loss, len(batch.loss_parts)
-        self._fire("on_loss_and_meter")
+        batch.loss_with_graph = loss
+        try:
+            self._fire("on_loss_and_meter")
+        finally:
+            batch.loss_with_graph = None
         is_replaced = batch.loss is not recorded or len(batch.loss_parts) != parts
         if (is_replaced or self.hooks.may_modify_loss) and batch.loss is not None:
             step.record_loss(batch.loss)  # a hook may have changed what is to be logged
@@ -361,7 +366,7 @@ class Engine:
             self.begin_step([], batch.weight * batches_in_step)
         self._add_to_step(batch)
         self._fire("on_forward")
-        self.after_loss(loss if divided_by == 1 else loss.detach() * divided_by)
+        self.after_loss(loss, divided_by)
         self.backward(loss, divided_by)
 
     def end_step(
