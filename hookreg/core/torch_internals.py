@@ -108,6 +108,19 @@ def node_number(node: Any) -> int:
     return int(node._sequence_nr())
 
 
+def node_shape(node: Any) -> list[int]:
+    """Of the first result of the operation that made the node."""
+    return list(node._input_metadata[0].shape)
+
+
+def node_saved(node: Any, name: str) -> Any:
+    """An argument kept for the backward pass. None if a hook has packed it, as checkpoints do."""
+    raw = getattr(node, f"_raw_saved_{name}", None)
+    if raw is not None and getattr(raw, "unpack_hook", True) is not None:
+        return None
+    return getattr(node, f"_saved_{name}", None)
+
+
 def newest_node_number() -> int:
     return torch._C._autograd._get_sequence_nr() - 1
 

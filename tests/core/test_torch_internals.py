@@ -165,3 +165,13 @@ def test_parameter_dict_and_pruned_names():
     layer = prune.identity(nn.Linear(2, 2), "weight")
     assert list(internals.parameter_dict(layer)) == ["bias", "weight_orig"]
     assert internals.pruned_names(layer) == ["weight"]
+
+
+def test_what_a_node_knows():
+    x, target = torch.ones(2, 3, requires_grad=True), torch.zeros(2, 3)
+    node = nn.functional.mse_loss(x, target, reduction="none").grad_fn
+    assert internals.node_shape(node) == [2, 3]
+    assert internals.node_saved(node, "target").equal(target)
+    assert internals.node_saved(node, "reduction") == 0
+    with torch.autograd.graph.save_on_cpu():
+        assert internals.node_saved(nn.functional.mse_loss(x, target).grad_fn, "target") is None
