@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import copy
+import inspect
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils.checkpoint import CheckpointFunction
 
 from hookreg.core import rng
 from hookreg.core.batch import LastBatch, named_tensors
@@ -61,17 +63,29 @@ def run_loss(task: Task, output: Any, sample: Any) -> Tensor:
 class _Reads(TorchDispatchMode):
     def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self.seen: set[int] = set()
+        self.seen: dict[int, bool] = {}
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        self.seen.update(id(tensor) for _, tensor in named_tensors([args, kwargs]))
+        is_cut_off = not torch.is_grad_enabled() and _in_checkpoint_without_gradient()
+        for _, tensor in named_tensors([args, kwargs]):
+            self.seen[id(tensor)] = is_cut_off or self.seen.get(id(tensor), False)
         return func(*args, **(kwargs or {}))
 
 
-def parameters_used(task: Task) -> set[str]:
-    """The parameters that the step's forward passes read, whether or not they reach the loss."""
+def _in_checkpoint_without_gradient() -> bool:
+    """Whether the outermost reentrant checkpoint that is running has no input that needs one."""
+    frame, found = inspect.currentframe(), False
+    while frame is not None:
+        if frame.f_code is CheckpointFunction.forward.__code__:
+            found = not any(frame.f_locals["ctx"].needs_input_grad)
+        frame = frame.f_back
+    return found
+
+
+def parameters_used(task: Task) -> dict[str, bool]:
+    """Those that the step's forward passes read, and whether checkpointing has cut each off."""
     with eagerly(task), _Reads() as reads:
         for batch in batches_run(task):
             sample = fresh_sample(task, batch)
             run_loss(task, run_forward(task, sample), sample)
-    return {name for name, parameter in task.trained_parameters if id(parameter) in reads.seen}
+    return {name: reads.seen[id(p)] for name, p in task.trained_parameters if id(p) in reads.seen}

@@ -17,6 +17,10 @@ from hookreg.diagnose.rerun import parameters_used
 
 # A model that routes or drops layers at random has more sets than anyone would read.
 MAX_SETS = 20
+_REENTRANT = (
+    "It gives no gradients when none of its inputs requires one, as after frozen layers. Pass "
+    "use_reentrant=False to checkpoint, or in transformers' gradient_checkpointing_kwargs."
+)
 
 
 @register_hook("anomalous_params")
@@ -68,18 +72,25 @@ class AnomalousParams(Hook):
 
     def _report_unused(self, task: Task, unused: Mapping[str, nn.Parameter]) -> None:
         kinds = {"No gradient": unused}
+        cut_off = {}
         # If the step cannot be run again, the names are still worth having.
         with suppress(Exception), task.services.step_rewound():
             used = parameters_used(task)
+            cut_off = {n: p for n, p in unused.items() if used.get(n)}
             kinds = {
                 "Never used by the forward pass": {
                     n: p for n, p in unused.items() if n not in used
                 },
-                "Used, but not reaching the loss": {n: p for n, p in unused.items() if n in used},
+                "Used, but not reaching the loss": {
+                    n: p for n, p in unused.items() if used.get(n) is False
+                },
             }
         lines = ["some trainable parameters get no gradient."]
         lines += [f"{kind}: {_with_shapes(named)}." for kind, named in kinds.items() if named]
-        lines.append("Use them, remove them, or freeze them with requires_grad_(False).")
+        if any(kinds.values()):
+            lines.append("Use them, remove them, or freeze them with requires_grad_(False).")
+        if cut_off:
+            lines += [f"Cut off by reentrant checkpointing: {_with_shapes(cut_off)}.", _REENTRANT]
         if len(self.unused_sets) == MAX_SETS:
             lines.append(f"That makes {MAX_SETS} different sets, and no more will be reported.")
         shapes = {name: _shape(parameter) for name, parameter in unused.items()}
