@@ -49,11 +49,11 @@ def take_census(task: Task, seconds: float) -> Census:
         memory["The process's memory"] = (resident - shared) * mmap.PAGESIZE
     if task.device.type == "cuda":
         memory["The GPU's memory"] = torch.cuda.memory_allocated(task.device)
-    sizes = {name: size for name, value in _attributes(task) if (size := _size(value))}
+    sizes = {name: size for name, value in attributes(task) if (size := _size(value))}
     return Census(task.iteration, task.epoch, seconds, memory, sizes)
 
 
-def _attributes(task: Task) -> Iterator[tuple[str, Any]]:
+def attributes(task: Task) -> Iterator[tuple[str, Any]]:
     owners: dict[str, Any] = {"task": task, "loss": task.loss}
     owners |= {f"model.{n}".rstrip("."): x for n, x in named_modules(task.base_model).items()}
     owners |= {f"the hook {hook.name}": hook for hook in task.services.hooks()}

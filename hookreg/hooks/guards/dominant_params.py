@@ -20,6 +20,7 @@ from hookreg.core.modules import source_name
 from hookreg.core.readings import Reading
 from hookreg.core.registry import register_hook
 from hookreg.core.task import Task
+from hookreg.diagnose.detector import CAUSES, has_cause
 
 WINDOW = 100  # steps in the running median, and between two reports of a jump
 REFRESH = 10  # steps between measurements of the parameters and of the median
@@ -45,6 +46,7 @@ class DominantParams(Hook):
         self.quiet_until = 0
         self.streak = ("", 0)
         self.reported: set[str] = set()
+        self.is_explained = False
         self._sizes: tuple[dict[str, int], Reading] | None = None
 
     def on_backward(self, task: Task) -> None:
@@ -74,6 +76,9 @@ class DominantParams(Hook):
         """A GPU's sizes are asked for ahead, to come with the next gradient norms."""
         if task.readings.are_deferred and self.steps % REFRESH == 0:
             self._sizes = _measure(task)
+
+    def on_incident(self, task: Task, incident: Incident) -> None:
+        self.is_explained |= incident.kind in CAUSES
 
     def _refresh(self, task: Task) -> None:
         if not task.grad_norms.keys() <= self.rms_sq.keys():
@@ -116,11 +121,14 @@ class DominantParams(Hook):
         self.streak = (layer, length + 1 if layer == leader else 1) if holds_all else ("", 0)
         if self.streak[1] != STREAK or layer in self.reported:
             return False
-        # Beside mere biases and scales, a model's only weight matrix holds all by right.
-        matrices = (n for n, p in task.trained_parameters if p.grad is not None and p.ndim > 1)
+        # Beside mere biases and scales, a model's only weight matrix holds all by right. So does
+        # the only one that any gradient reaches, and then the fault lies before it.
+        matrices = (n for n, p in task.trained_parameters if task.grad_norms.get(n) and p.ndim > 1)
         return any(_layer(source_name(matrix)) != _layer(source_name(name)) for matrix in matrices)
 
     def _report(self, task: Task, name: str, proportion: float, what: str) -> None:
+        if self.is_explained or has_cause(task):  # this is its symptom
+            return
         grad_sumsq = task.grad_norms[name] * task.grad_norms[name]
         figures = {
             "proportion": proportion,
@@ -167,4 +175,4 @@ def _holds_nearly_all(layer: str, shares: dict[str, float]) -> bool:
     return own > NEARLY_ALL * sum(shares.values())
 
 
-_STATE = ("rms_sq", "usual", "peak", "steps", "quiet_until", "streak", "reported")
+_STATE = ("rms_sq", "usual", "peak", "steps", "quiet_until", "streak", "reported", "is_explained")

@@ -7,6 +7,7 @@ from typing import Any
 from hookreg.core.hook import Hook, Stage
 from hookreg.core.registry import register_hook
 from hookreg.core.task import Task
+from hookreg.diagnose.detector import is_named
 from hookreg.diagnose.slowdowns import CHECKS, Recompiles, Timing, Window
 
 MIN_STEPS = 20
@@ -49,7 +50,8 @@ class SlowRun(Hook):
         for kind, check in CHECKS.items():
             if kind not in self.reported and (incident := check(task, self._window)):
                 self.reported.add(kind)
-                task.report(incident)
+                if not is_named(task, incident):
+                    task.report(incident)
 
     def state_dict(self) -> dict[str, Any]:
         return {"reported": sorted(self.reported)}

@@ -1,0 +1,77 @@
+"""Whether outputs fit their own targets better than they fit those of other samples.
+
+Each figure is a z-score against all permutations of a batch's targets, so it needs no model of
+the data. It stays on the device.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor
+
+from hookreg.core.torch_internals import node_saved
+from hookreg.diagnose.graphs import loss_terms, operation
+from hookreg.diagnose.wiring import BCE, ignored
+
+MAX_ROWS = 256
+MAX_COLUMNS = 1024
+_TINY = 1e-30
+
+
+def measure_loss(loss: Tensor) -> list[Tensor] | None:
+    """The samples that count, their z-score, and the loss of a guess. None for an unknown loss."""
+    # Label smoothing adds a term on the same scores.
+    terms = [term for term in loss_terms(loss) if operation(term) != "LogSoftmax"]
+    if len(terms) != 1 or (name := operation(term := terms[0])) not in ("NllLoss", "MseLoss", BCE):
+        return None
+    output, target = node_saved(term, "self"), node_saved(term, "target")
+    if output is None or target is None or node_saved(term, "reduction") != 1 or not target.ndim:
+        return None
+    output, target = (x[:: len(x) // MAX_ROWS | 1][: 2 * MAX_ROWS] for x in (output, target))
+    if name == "NllLoss":
+        guess = torch.full_like(loss, math.log(output.shape[1]), dtype=torch.float32)
+        return [*measure_classes(output, target, ignored(term)), guess]
+    output, target = (x.reshape(len(x), -1) for x in (output, target))
+    output, target = (x[:, :: x.shape[1] // MAX_COLUMNS | 1].float() for x in (output, target))
+    guess = target.square().mean()
+    fits = (output - output.mean(0)) @ (target - target.mean(0)).T
+    count = (target != target[0]).any() * float(len(target))
+    z = _z_score(fits, torch.ones_like(fits[0]))
+    return [count, z, torch.full_like(guess, math.log(2)) if name == BCE else guess]
+
+
+def measure_classes(log_probabilities: Tensor, labels: Tensor, ignore: int = -100) -> list[Tensor]:
+    counts = labels != ignore
+    fits = log_probabilities[:, labels * counts].float().exp()
+    is_mixed = ((labels != labels[:, None]) & counts & counts[:, None]).any()
+    return [(counts.sum() * is_mixed).float(), _z_score(fits, counts.float())]
+
+
+def _z_score(fits: Tensor, counts: Tensor) -> Tensor:
+    """`fits[i, j]` says how well output i fits target j. The rows that do not count are 0."""
+    size = counts.sum().clamp(min=2)
+    fits = fits - (fits @ counts / size)[:, None]
+    fits = (fits - counts @ fits / size) * counts * counts[:, None]
+    return fits.trace() / (fits.square().sum() / (size - 1) + 1e-12).sqrt()
+
+
+def measure_test(logits: Tensor, labels: Tensor) -> list[Tensor]:
+    """As `measure_classes`; then hits, hits by chance, and whether a class's outputs are alike."""
+    logits, labels = logits[:MAX_ROWS].float().log_softmax(1), labels[:MAX_ROWS]
+    hits = (logits.argmax(1)[:, None] == labels).float()
+    centred = torch.nn.functional.normalize(logits - logits.mean(0), dim=1)
+    first, second = torch.triu_indices(len(labels), len(labels), 1, device=labels.device)
+    alike, same = (centred @ centred.T)[first, second], (labels[first] == labels[second]).float()
+    alike, same = alike - alike.mean(), same - same.mean()
+    grouping = alike @ same / (alike.norm() * same.norm() + _TINY) * math.sqrt(len(same))
+    return [*measure_classes(logits, labels), hits.trace(), hits.mean(1).sum(), grouping]
+
+
+def combined(batches: Iterable[tuple[float, float]]) -> tuple[int, float]:
+    """The samples and the z-score of batches that each have their own."""
+    known = [(count, z) for count, z in batches if math.isfinite(z)]
+    total = sum(count for count, _ in known)
+    return int(total), sum(math.sqrt(count) * z for count, z in known) / math.sqrt(total or 1)

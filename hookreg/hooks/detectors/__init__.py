@@ -1,0 +1,1 @@
+"""Detectors of faults in the loss, the model and the optimisation that raise no error."""
