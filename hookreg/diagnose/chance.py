@@ -43,6 +43,14 @@ def measure_loss(loss: Tensor) -> list[Tensor] | None:
     return [count, z, torch.full_like(guess, math.log(2)) if name == BCE else guess]
 
 
+def takes_labels(loss: Tensor, labels: object) -> bool:
+    """Whether a cross-entropy in it has these very labels. A contrastive loss makes its own."""
+    saved = (node_saved(x, "target") for x in loss_terms(loss) if operation(x) == "NllLoss")
+    return isinstance(labels, Tensor) and any(
+        x is not None and x.data_ptr() == labels.data_ptr() for x in saved
+    )
+
+
 def measure_classes(log_probabilities: Tensor, labels: Tensor, ignore: int = -100) -> list[Tensor]:
     counts = labels != ignore
     fits = log_probabilities[:, labels * counts].float().exp()

@@ -30,7 +30,7 @@ def _source(node: Any) -> Any:
 
 
 def _nearest_layer(task: Task, node: Any) -> str:
-    names = {parameter: name for name, parameter in task.trained_parameters}
+    names: dict[Tensor, str] = {parameter: name for name, parameter in task.trained_parameters}
     name = next((names[leaf] for leaf in leaves(node) if leaf in names), "")
     return name.rpartition(".")[0] or name
 

@@ -219,6 +219,15 @@ def test_splits_that_number_the_classes_differently():
     assert_one(run(mlp(), 112, test_data=test), "not_learning", "test data", "classes alike")
 
 
+def test_a_contrastive_loss_is_not_judged_by_the_datas_labels():
+    model = Net(lambda net, x: net.a(x) @ net.b(x).T, a=nn.Linear(8, 8), b=nn.Linear(8, 8))
+    test = DataLoader(TensorDataset(*clusters()), 32)
+    assert (
+        run(model, 112, test_data=test, loss=lambda x, _: F.cross_entropy(x, torch.arange(32)))
+        == []
+    )
+
+
 def test_a_healthy_run_is_the_same_without_them_and_none_has_failed():
     names = [name for name, x in REGISTERED.items() if ".hooks.detectors." in x.__module__]
     watched, data = mlp(nn.BatchNorm1d(32), nn.Dropout()), clusters()

@@ -14,7 +14,7 @@ from hookreg.core.incident import Incident
 from hookreg.core.readings import Reading
 from hookreg.core.registry import register_hook
 from hookreg.core.task import Task
-from hookreg.diagnose.chance import combined, measure_loss, measure_test
+from hookreg.diagnose.chance import combined, measure_loss, measure_test, takes_labels
 from hookreg.diagnose.detector import CAUSES, Detector, has_cause
 
 OFTEN, SELDOM = 4, 128  # steps between looks: at first, and once it is seen to learn
@@ -25,6 +25,7 @@ FEW_SAMPLES = 200  # enough beside other evidence
 TEST_BATCHES = 16
 BY_CHANCE, BEYOND_DOUBT = 2.0, 5.0  # z-scores
 BLOWN_UP = 10  # times the first loss, and the loss of a guess
+_STATE = ("first", "peak", "every", "is_explained", "has_learned", "takes_labels")
 
 
 @register_hook("not_learning")
@@ -38,14 +39,14 @@ class NotLearning(Detector):
         self.first: float | None = None
         self.peak = (0.0, 0)  # the highest loss that counts as blown up, and its iteration
         self.every = OFTEN
-        self.is_explained = False
+        self.is_explained = self.has_learned = self.takes_labels = False
         self._pending: tuple[int, Reading] | None = None
         self._tests: list[Reading] = []  # of the latest test phase
 
     def on_loss_and_meter(self, task: Task) -> None:
         if not task.train:
             # Not in a long run's every evaluation: only the last one is judged.
-            if task.batches < TEST_BATCHES and task.where >= 1 and task.updates >= MIN_STEPS:
+            if self.takes_labels and task.batches < TEST_BATCHES and task.where >= 1:
                 with self.looking(task):
                     self._look_at_test(task)
         elif task.iteration % self.every == 0 and not (self.is_explained or self.reported):
@@ -69,7 +70,10 @@ class NotLearning(Detector):
         self._judge(task, is_last=False)
         if (figures := measure_loss(loss)) is None:
             self.every = SELDOM
-        else:  # they reach the host with the step's gradient norms
+        else:
+            if not self.looks:
+                self.takes_labels = takes_labels(loss, task.last_batch.target)
+            # They reach the host with the step's gradient norms.
             self._pending = task.iteration, task.readings.later([*figures, loss.detach().float()])
 
     def _collect(self, task: Task) -> None:
@@ -83,6 +87,7 @@ class NotLearning(Detector):
             self.peak = max(self.peak, (loss, iteration))
         recent = list(self.looks)[-8:]
         learns = loss < guess and combined((x[1], x[2]) for x in recent)[1] > BEYOND_DOUBT
+        self.has_learned |= learns
         # Else 32 looks each time that the run doubles in length.
         self.every = SELDOM if learns else min(max(1 << iteration.bit_length() >> 6, OFTEN), SELDOM)
 
@@ -94,7 +99,8 @@ class NotLearning(Detector):
         peak, when = self.peak
         losses = sorted(look[4] for look in late)
         guess, loss = sum(look[3] for look in late) / len(late), losses[len(losses) // 2]
-        is_far_off = losses[0] > BLOWN_UP * max(self.first, guess)
+        # Where all targets are alike, as for a GAN's generator, a high loss is part of the game.
+        is_far_off = samples > 0 and losses[0] > BLOWN_UP * max(self.first, guess)
         is_guessing = samples >= FEW_SAMPLES and z < BY_CHANCE
         is_due = task.iteration >= (MIN_STEPS if is_last else max(PATIENCE, _tenth_of_run(task)))
         if peak and (is_far_off or is_guessing):
@@ -103,7 +109,8 @@ class NotLearning(Detector):
                 f"iteration {when}, and is now {loss:.3g}, where a guess gets {guess:.3g}."
             )
             self._report(task, seen, "Try a tenth of the learning rate, a warm-up or clipping.")
-        elif is_guessing and is_due and samples >= MIN_SAMPLES:
+        # A discriminator that has learned is meant to end at chance.
+        elif is_guessing and is_due and samples >= MIN_SAMPLES and not self.has_learned:
             seen = (
                 f"the model does no better than chance after {task.iteration} steps.\nOn {samples} "
                 f"recent samples, its outputs fit their targets as they fit shuffled ones (z = "
@@ -134,7 +141,7 @@ class NotLearning(Detector):
             return
         grouping = combined((x[0], x[4]) for x in tests)[1]
         fit = combined((x[1], x[2]) for x in list(self.looks)[-8:])[1]
-        if fit > BEYOND_DOUBT and grouping > max(BEYOND_DOUBT, 3 * z):
+        if task.updates >= MIN_STEPS and fit > BEYOND_DOUBT and grouping > max(BEYOND_DOUBT, 3 * z):
             seen = (
                 f"the model fits its training labels, but is near chance on the test data: "
                 f"{hits / samples:.0%} right of {samples}, where a guess gets "
@@ -153,15 +160,14 @@ class NotLearning(Detector):
             self.warn(task, "", Incident("not_learning", "\n".join(lines)))
 
     def state_dict(self) -> dict[str, Any]:
-        own = {key: getattr(self, key) for key in ("first", "peak", "every", "is_explained")}
+        own = {key: getattr(self, key) for key in _STATE}
         # A step's readings have arrived by its end, unless no guard has asked for any.
         pending = self._pending if self._pending and self._pending[1] else None
         return super().state_dict() | own | {"looks": list(self.looks), "pending": pending}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         super().load_state_dict(state)
-        self.first, self.peak, self.every = state["first"], state["peak"], state["every"]
-        self.is_explained, self._pending = state["is_explained"], state["pending"]
+        vars(self).update({key: state[key] for key in _STATE}, _pending=state["pending"])
         self.looks = deque(state["looks"], maxlen=self.looks.maxlen)
 
 
