@@ -27,8 +27,46 @@ FAULTS = {
     "Loss-scale collapse": "hooks/test_loss_scale.py::test_overflow_that_persists_is_a_collapse[dynamic-24]",
     "A full disk": "engine/checkpoints/test_checkpoints.py::test_a_write_that_fails_halfway_loses_nothing",
     "Drifting replicas": "engine/parallel/test_ranks_together.py::test_replicas_that_drift_apart_are_caught_and_not_saved",
+    "A label out of range": "diagnose/test_crashes.py::test_a_label_out_of_range[dataset]",
+    "A token past the vocabulary": "diagnose/test_crashes.py::test_a_token_past_the_vocabulary_and_a_sequence_past_its_positions_are_told_apart",
+    "A corrupt image": "diagnose/test_crashes.py::test_an_unreadable_sample_is_named_with_its_file[False-1]",
+    "A sample of another shape": "diagnose/test_crashes.py::test_a_sample_of_another_shape_is_named",
+    "A killed worker": "diagnose/test_crashes.py::test_a_killed_worker_is_named_with_its_sample",
+    "Out of memory": "diagnose/test_crashes.py::test_running_out_of_memory_is_never_run_again",
+    "A sample that hangs": "engine/test_hangs.py::test_a_sample_that_hangs_is_named_with_its_reader_and_stack[2]",
+    "Waiting for data": "hooks/test_slow_run.py::test_waiting_for_data_is_reported_once_also_across_a_resume",
+    "Recompiles": "hooks/test_slow_run.py::test_recompiles_are_reported_with_the_guard_that_fails[False]",
+    "A slow rank": "hooks/test_slow_run.py::test_a_rank_that_keeps_the_others_waiting_is_named",
+    "Steps that grow": "hooks/test_slow_run.py::test_steps_that_keep_getting_slower_are_reported_with_what_grows",
+    "A softmax before cross-entropy": "hooks/test_detectors.py::test_a_softmax_is_named_at_the_first_step_under_each_host[runner]",
+    "A loss that broadcasts": "hooks/test_detectors.py::test_broadcasting[mse_loss]",
+    "Binary targets of 255": "hooks/test_detectors.py::test_binary_targets[255.0-1]",
+    "A detached term": "hooks/test_detectors.py::test_a_term_with_no_gradient[detached]",
+    "Every label masked": "hooks/test_detectors.py::test_a_phase_with_no_weight",
+    "Layers in a plain list": "hooks/test_detectors.py::test_layers_in_a_list_are_named_but_not_a_teacher",
+    "Frozen BatchNorm that drifts": "hooks/test_detectors.py::test_frozen_statistics[frozen]",
+    "A running mean that keeps its graph": "hooks/test_detectors.py::test_an_attribute_that_keeps_every_graph[0.9]",
+    "Rounding that blocks the gradient": "hooks/test_detectors.py::test_a_step_function_is_named_and_not_the_last_layer[True]",
+    "Dead units": "hooks/test_detectors.py::test_dead_units",
+    "bf16 updates that round away": "hooks/test_detectors.py::test_updates_that_round_away[0.0001-1]",
+    "Reentrant checkpointing": "hooks/test_detectors.py::test_reentrant_checkpointing_is_blamed_and_not_the_adapter",
+    "A schedule that dies": "hooks/test_detectors.py::test_a_schedule_that_dies[StepLR]",
+    "A run that diverges": "hooks/test_detectors.py::test_a_run_that_diverges",
+    "A run at chance": "hooks/test_detectors.py::test_a_run_at_chance",
+    "Classes numbered two ways": "hooks/test_detectors.py::test_splits_that_number_the_classes_differently",
+    "Test samples in the training set": "hooks/test_data_detectors.py::test_overlap_is_named_once_also_after_a_resume",
+    "Workers that repeat a stream": "hooks/test_data_detectors.py::test_workers_that_all_read_a_stream[2-kinds1]",
+    "Sorted labels": "hooks/test_data_detectors.py::test_sorted_labels",
+    "Data that changes in place": "hooks/test_data_detectors.py::test_data_that_changes_in_place",
+    "Test inputs on another scale": "hooks/test_data_detectors.py::test_test_inputs_on_another_scale",
+    "Samples that mix": "diagnose/test_check.py::test_a_softmax_over_the_batch_is_named_and_can_be_ignored",
+    "Dropout in evaluation": "diagnose/test_check.py::test_live_dropout_is_named_with_its_line_and_other_noise_is_not",
+    "Labels shifted twice": "diagnose/test_check.py::test_a_language_models_labels_and_view[2-False-kinds2]",
+    "No causal mask": "diagnose/test_check.py::test_a_language_models_labels_and_view[1-True-kinds3]",
+    "A batch that cannot be overfitted": "diagnose/test_check.py::test_a_model_that_loses_its_input_cannot_overfit",
 }  # fmt: skip
 _TELLING = re.compile(r"^(?:\S+ \S+ \w+| ) ((?:Resuming|Stopped by|OSError).*)", re.MULTILINE)
+_FOUND = re.compile(r"^.*\b(?:samples_mix|live_dropout|label_shift|future_leak|cannot_overfit): .*", re.MULTILINE)  # fmt: skip
 
 _told = {}
 _missed = set()
@@ -46,7 +84,7 @@ def pytest_runtest_makereport(item, call):
     if not report.passed:
         _missed.add(test)
     if call.when == "call":
-        _told[test] = _what_hookreg_said(item)
+        _told[test] = _what_hookreg_said(item) or _FOUND.findall(report.capstdout)[:1]
     return report
 
 

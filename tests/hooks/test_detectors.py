@@ -15,6 +15,8 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import hookreg
 from hookreg.core.registry import REGISTERED
+from hookreg.diagnose.batches import DataDetector
+from hookreg.diagnose.detector import Detector
 
 
 class Net(nn.Module):
@@ -229,7 +231,7 @@ def test_a_contrastive_loss_is_not_judged_by_the_datas_labels():
 
 
 def test_a_healthy_run_is_the_same_without_them_and_none_has_failed():
-    names = [name for name, x in REGISTERED.items() if ".hooks.detectors." in x.__module__]
+    names = [name for name, x in REGISTERED.items() if issubclass(x, Detector | DataDetector)]
     watched, data = mlp(nn.BatchNorm1d(32), nn.Dropout()), clusters()
     unwatched, state = copy.deepcopy(watched), torch.get_rng_state()
     assert run(watched, 130, data) == []

@@ -1,0 +1,49 @@
+"""The share of a run that the detectors take. They look at few steps, which a median would hide."""
+
+import time
+from collections import Counter
+
+import torch
+from timing import deep_net, hookreg_loop, ready_batches, small_mlp
+
+from hookreg.core.hook import EVENTS, handles
+from hookreg.core.registry import REGISTERED
+from hookreg.diagnose.batches import DataDetector
+from hookreg.diagnose.detector import Detector
+
+STEPS = 1000
+spent: Counter[str] = Counter()
+
+
+def timed(name: str, handler):
+    def call(*arguments):
+        began = time.perf_counter()
+        handler(*arguments)
+        spent[name] += time.perf_counter() - began
+
+    return call
+
+
+def main() -> None:
+    torch.set_num_threads(1)
+    for name, kind in REGISTERED.items():
+        if issubclass(kind, Detector | DataDetector) or name == "slow_run":
+            for event in (event for event in EVENTS if handles(kind(), event)):
+                setattr(kind, event, timed(name, getattr(kind, event)))
+    cases = {
+        "MLP": (small_mlp(), ready_batches(STEPS, 32, 64, 10)),
+        "Deep": (deep_net(), ready_batches(STEPS, 64, 128, 128)),
+    }
+    for title, case in cases.items():
+        spent.clear()
+        ticks: list[float] = []
+        hookreg_loop(*case, lambda ticks=ticks: ticks.append(time.perf_counter()))
+        slow_run = spent.pop("slow_run")
+        rest = ticks[-1] - ticks[0] - spent.total() - slow_run
+        print(f"{title}, over its first {STEPS} steps of {1000 * rest / STEPS:.1f} ms:")
+        print(f"  the detectors add {spent.total() / rest:.2%}, and slow_run {slow_run / rest:.2%}")
+        print("  " + ", ".join(f"{name} {x / rest:.2%}" for name, x in spent.most_common(4)))
+
+
+if __name__ == "__main__":
+    main()
