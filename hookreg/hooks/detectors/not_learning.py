@@ -88,8 +88,10 @@ class NotLearning(Detector):
         recent = list(self.looks)[-8:]
         learns = loss < guess and combined((x[1], x[2]) for x in recent)[1] > BEYOND_DOUBT
         self.has_learned |= learns
-        # Else 32 looks each time that the run doubles in length.
-        self.every = SELDOM if learns else min(max(1 << iteration.bit_length() >> 6, OFTEN), SELDOM)
+        # Else 32 looks each time that the run doubles in length, or 16 if those have the samples.
+        looks = 16 if 16 * pending[1][0] >= 2 * MIN_SAMPLES else 32
+        gap = (1 << iteration.bit_length()) // (2 * looks)
+        self.every = SELDOM if learns else min(max(gap, OFTEN), SELDOM)
 
     def _judge(self, task: Task, *, is_last: bool) -> None:
         late = [look for look in self.looks if look[0] >= task.iteration / 2]
