@@ -237,3 +237,11 @@ def test_a_healthy_run_is_the_same_without_them_and_none_has_failed():
     torch.set_rng_state(state)
     run(unwatched, 130, data, *(f"+HOOKS.{name}=false" for name in names), folder="off")
     assert_identical(watched, unwatched)
+
+
+@pytest.mark.filterwarnings("ignore:Sparse CSR")
+def test_watching_a_sparse_activation_does_not_end_the_run():
+    def forward(net, x):
+        return net.body(net.first(x).to_sparse_csr().relu().to_dense()) + 0 * net.aux(x)
+
+    assert run(Net(forward, first=nn.Linear(8, 8), body=mlp(), aux=mlp()), 66) == []

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -69,7 +70,8 @@ class ZeroGradients(Detector):
                 node.register_hook(partial(self._note, node_number(node)))
 
     def _note(self, number: int, passed: Sequence[Any], given: Sequence[Any]) -> None:
-        if passed[0] is not None and given[0] is not None:
+        # This runs inside the user's backward pass, and not every layout has `any`.
+        with suppress(Exception):
             self._blocks[number] = given[0].any() & ~passed[0].any()
 
     def _cut_off(self, task: Task, loss: Tensor, blocks: set[Any]) -> tuple[list[str], str]:
