@@ -96,3 +96,9 @@ def test_a_detector_that_fails_leaves_the_run_alone():
         task.last_batch.on_host = torch.ones(32, 8).to(torch.float8_e5m2)  # NumPy has no such type
 
     assert warned(blobs(), hooks=[hook(on_forward=spoil)]) == []
+
+
+@pytest.mark.parametrize(("part", "kinds"), [(None, []), (range(128), ["test_overlap"])])
+def test_two_loaders_of_one_dataset(part, kinds):
+    data = TensorDataset(*blobs())
+    assert warned(DataLoader(data, 32, shuffle=True), DataLoader(data, 64, sampler=part)) == kinds

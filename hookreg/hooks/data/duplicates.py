@@ -6,7 +6,13 @@ from collections import Counter
 from itertools import chain, pairwise
 from typing import Any
 
-from torch.utils.data import IterableDataset
+from torch.utils.data import (
+    DataLoader,
+    DistributedSampler,
+    IterableDataset,
+    RandomSampler,
+    SequentialSampler,
+)
 
 from hookreg.core.errors import some
 from hookreg.core.incident import Incident
@@ -56,7 +62,7 @@ class Duplicates(DataDetector):
             self.safely(self._check_overlap, task, ranks)
 
     def _check_overlap(self, task: Task, ranks: list[Any]) -> None:
-        if task.test_data is task.train_data:  # that is no accident
+        if _whole(task.test_data) is _whole(task.train_data):  # that is no accident
             return
         # Ranks that read the same samples must not pass for data with few distinct ones.
         train: Counter[int] = Counter()
@@ -141,6 +147,15 @@ class Duplicates(DataDetector):
 
 def _counted(batches: Batches) -> Counter[int]:
     return Counter(chain.from_iterable(batches.values()))
+
+
+def _whole(data: Any) -> Any:
+    """The dataset of a loader that reads all of it. Any other sampler may be meant as a split."""
+    if not isinstance(data, DataLoader):
+        return data
+    sampler = getattr(data.batch_sampler, "sampler", data.sampler)
+    is_plain = type(sampler) in (SequentialSampler, RandomSampler, DistributedSampler)
+    return data.dataset if is_plain else data
 
 
 def _gives_samples(data: Any) -> bool:
