@@ -102,3 +102,9 @@ def test_a_detector_that_fails_leaves_the_run_alone():
 def test_two_loaders_of_one_dataset(part, kinds):
     data = TensorDataset(*blobs())
     assert warned(DataLoader(data, 32, shuffle=True), DataLoader(data, 64, sampler=part)) == kinds
+
+
+@pytest.mark.parametrize(("distinct", "kinds"), [(1, []), (4, ["repeated_samples"])])
+def test_batches_that_repeat_unless_there_is_only_one(distinct, kinds):
+    batches = [blobs(128, seed) for seed in range(distinct) for _ in range(8)]
+    assert warned(DataLoader(batches, batch_size=None)) == kinds

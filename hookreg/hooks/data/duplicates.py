@@ -93,7 +93,8 @@ class Duplicates(DataDetector):
             workers = task.config["DATA"]["NUM_DATALOADER_WORKERS"]
             is_stream = isinstance(loader, IterableDataset)
         echoes = sum(a == b and len(set(a)) >= 4 for a, b in pairwise(batches.values()))
-        is_echo = echoes >= 0.4 * len(batches) and len(_counted(batches)) >= 100
+        # One batch over and over is how a model is shown to overfit.
+        is_echo = 0.4 * len(batches) <= echoes < len(batches) - 1 and len(_counted(batches)) >= 100
         common: set[int] = set()
         if workers > 1 and is_stream:  # workers take turns
             first, second = (
