@@ -55,6 +55,9 @@ class Batch:
 
     def fingerprints(self) -> list[int]:
         """Equal for equal samples, also in another process."""
+        # A label beside inputs that are text, sparse or ragged does not identify its sample.
+        if sum(x[0].numel() for x in self.tensors.values()) < 2:
+            return []
         masks = (x for name, x in self.tensors.items() if name.endswith("['attention_mask']"))
         mask = next(masks, None)
         columns = []

@@ -108,3 +108,11 @@ def test_two_loaders_of_one_dataset(part, kinds):
 def test_batches_that_repeat_unless_there_is_only_one(distinct, kinds):
     batches = [blobs(128, seed) for seed in range(distinct) for _ in range(8)]
     assert warned(DataLoader(batches, batch_size=None)) == kinds
+
+
+def test_equal_labels_of_inputs_that_cannot_be_compared_are_no_overlap():
+    def split(seed):
+        pairs = zip(blobs(seed=seed)[0].split(32), torch.arange(256).split(32), strict=True)
+        return DataLoader([(x.to_sparse(), y) for x, y in pairs], batch_size=None)
+
+    assert warned(split(0), split(1), model=nn.Linear(8, 256)) == []
