@@ -7,7 +7,8 @@ the data. It stays on the device.
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from statistics import fmean, variance
 
 import torch
 from torch import Tensor
@@ -22,7 +23,10 @@ _TINY = 1e-30
 
 
 def measure_loss(loss: Tensor) -> list[Tensor] | None:
-    """The samples that count, their z-score, and the loss of a guess. None for an unknown loss."""
+    """The samples that count, their z-score, the loss of a guess, the loss, and `_level`.
+
+    None for an unknown loss.
+    """
     # Label smoothing adds a term on the same scores.
     terms = [term for term in loss_terms(loss) if operation(term) != "LogSoftmax"]
     if len(terms) != 1 or (name := operation(term := terms[0])) not in ("NllLoss", "MseLoss", BCE):
@@ -31,16 +35,32 @@ def measure_loss(loss: Tensor) -> list[Tensor] | None:
     if output is None or target is None or node_saved(term, "reduction") != 1 or not target.ndim:
         return None
     output, target = (x[:: len(x) // MAX_ROWS | 1][: 2 * MAX_ROWS] for x in (output, target))
+    value = loss.detach().float()
     if name == "NllLoss":
         guess = torch.full_like(loss, math.log(output.shape[1]), dtype=torch.float32)
-        return [*measure_classes(output, target, ignored(term)), guess]
+        level = _level(target.float(), target != ignored(term))
+        return [*measure_classes(output, target, ignored(term)), guess, value, *level]
     output, target = (x.reshape(len(x), -1) for x in (output, target))
     output, target = (x[:, :: x.shape[1] // MAX_COLUMNS | 1].float() for x in (output, target))
     guess = target.square().mean()
     fits = (output - output.mean(0)) @ (target - target.mean(0)).T
     count = (target != target[0]).any() * float(len(target))
     z = _z_score(fits, torch.ones_like(fits[0]))
-    return [count, z, torch.full_like(guess, math.log(2)) if name == BCE else guess]
+    guess = torch.full_like(guess, math.log(2)) if name == BCE else guess
+    return [count, z, guess, value, *_level(target[:, 0], torch.ones_like(fits[0]))]
+
+
+def _level(targets: Tensor, counts: Tensor) -> list[Tensor]:
+    """The mean of the targets that count, and its variance if the data is shuffled."""
+    size = counts.sum().clamp(min=1)
+    mean = (targets * counts).sum() / size
+    return [mean, ((targets - mean) * counts).square().sum() / (size * (size - 1).clamp(min=1))]
+
+
+def is_shuffled(levels: Sequence[tuple[float, float]]) -> bool:
+    """Else a model may learn what sets batches apart, which no permutation within one shows."""
+    means, variances = zip(*levels, strict=True)
+    return bool(variance(means) <= 4 * fmean(variances))
 
 
 def takes_labels(loss: Tensor, labels: object) -> bool:

@@ -245,3 +245,13 @@ def test_watching_a_sparse_activation_does_not_end_the_run():
         return net.body(net.first(x).to_sparse_csr().relu().to_dense()) + 0 * net.aux(x)
 
     assert run(Net(forward, first=nn.Linear(8, 8), body=mlp(), aux=mlp()), 66) == []
+
+
+@pytest.mark.parametrize("is_regression", [True, False])
+def test_a_model_that_learns_what_sets_batches_apart_is_not_at_chance(is_regression):
+    x, y = (part.repeat_interleave(32, 0) for part in clusters(160))
+    y = torch.where(torch.rand(len(y)) < 0.1, torch.randint(4, y.shape), y)
+    if is_regression:
+        assert run(mlp(out=1), 160, (x, y[:, None].float()), loss=F.mse_loss) == []
+    else:
+        assert run(mlp(), 160, (x, y)) == []

@@ -14,7 +14,7 @@ from hookreg.core.incident import Incident
 from hookreg.core.readings import Reading
 from hookreg.core.registry import register_hook
 from hookreg.core.task import Task
-from hookreg.diagnose.chance import combined, measure_loss, measure_test, takes_labels
+from hookreg.diagnose.chance import combined, is_shuffled, measure_loss, measure_test, takes_labels
 from hookreg.diagnose.detector import CAUSES, Detector, has_cause
 
 OFTEN, SELDOM = 4, 128  # steps between looks: at first, and once it is seen to learn
@@ -34,7 +34,7 @@ class NotLearning(Detector):
 
     def __init__(self) -> None:
         super().__init__()
-        # Each has the iteration, the samples, their z-score, the loss of a guess, and the loss.
+        # Each has the iteration, and then the figures of `measure_loss`.
         self.looks: deque[tuple[float, ...]] = deque(maxlen=128)
         self.first: float | None = None
         self.peak = (0.0, 0)  # the highest loss that counts as blown up, and its iteration
@@ -74,13 +74,13 @@ class NotLearning(Detector):
             if not self.looks:
                 self.takes_labels = takes_labels(loss, task.last_batch.target)
             # They reach the host with the step's gradient norms.
-            self._pending = task.iteration, task.readings.later([*figures, loss.detach().float()])
+            self._pending = task.iteration, task.readings.later(figures)
 
     def _collect(self, task: Task) -> None:
         pending, self._pending = self._pending, None
         if pending is None or not all(map(math.isfinite, task.readings.arrived(pending[1]))):
             return
-        iteration, (*_, guess, loss) = pending
+        iteration, (_, _, guess, loss, *_) = pending
         self.looks.append((iteration, *pending[1]))
         self.first = loss if self.first is None else self.first
         if loss > BLOWN_UP * max(self.first, guess):
@@ -102,6 +102,7 @@ class NotLearning(Detector):
         # Where all targets are alike, as for a GAN's generator, a high loss is part of the game.
         is_far_off = samples > 0 and losses[0] > BLOWN_UP * max(self.first, guess)
         is_guessing = samples >= FEW_SAMPLES and z < BY_CHANCE
+        is_guessing = is_guessing and is_shuffled([(look[5], look[6]) for look in late])
         is_due = task.iteration >= (MIN_STEPS if is_last else max(PATIENCE, _tenth_of_run(task)))
         if peak and (is_far_off or is_guessing):
             seen = (
