@@ -255,3 +255,11 @@ def test_a_model_that_learns_what_sets_batches_apart_is_not_at_chance(is_regress
         assert run(mlp(out=1), 160, (x, y[:, None].float()), loss=F.mse_loss) == []
     else:
         assert run(mlp(), 160, (x, y)) == []
+
+
+def test_a_run_that_ends_in_its_warm_up_is_not_at_chance():
+    model = mlp()
+    optimizer = torch.optim.Adam(model.parameters())
+    scheduler = torch.optim.lr_scheduler.LinearLR(optimizer, 1e-4, total_iters=10_000)
+    x, y = clusters(32 * 160)
+    assert run(model, 160, (x, y.flip(0)), optimizer=optimizer, scheduler=scheduler) == []

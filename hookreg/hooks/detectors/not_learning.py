@@ -25,6 +25,7 @@ FEW_SAMPLES = 200  # enough beside other evidence
 TEST_BATCHES = 16
 BY_CHANCE, BEYOND_DOUBT = 2.0, 5.0  # z-scores
 BLOWN_UP = 10  # times the first loss, and the loss of a guess
+WARMING_UP = 1.2  # how much the rate has risen over the looks that are judged
 _STATE = ("first", "peak", "every", "is_explained", "has_learned", "takes_labels")
 
 
@@ -34,7 +35,7 @@ class NotLearning(Detector):
 
     def __init__(self) -> None:
         super().__init__()
-        # Each has the iteration, and then the figures of `measure_loss`.
+        # Each has the iteration, the figures of `measure_loss`, and the rate soon after.
         self.looks: deque[tuple[float, ...]] = deque(maxlen=128)
         self.first: float | None = None
         self.peak = (0.0, 0)  # the highest loss that counts as blown up, and its iteration
@@ -81,7 +82,8 @@ class NotLearning(Detector):
         if pending is None or not all(map(math.isfinite, task.readings.arrived(pending[1]))):
             return
         iteration, (_, _, guess, loss, *_) = pending
-        self.looks.append((iteration, *pending[1]))
+        rate = task.optimizer.param_groups[0].get("lr")  # a tensor would cost a wait
+        self.looks.append((iteration, *pending[1], float(rate) if isinstance(rate, float) else 0.0))
         self.first = loss if self.first is None else self.first
         if loss > BLOWN_UP * max(self.first, guess):
             self.peak = max(self.peak, (loss, iteration))
@@ -104,6 +106,8 @@ class NotLearning(Detector):
         is_guessing = samples >= FEW_SAMPLES and z < BY_CHANCE
         is_guessing = is_guessing and is_shuffled([(look[5], look[6]) for look in late])
         is_due = task.iteration >= (MIN_STEPS if is_last else max(PATIENCE, _tenth_of_run(task)))
+        # A warm-up may be longer than that, or than all of a trial run.
+        is_due = is_due and not late[-1][7] > WARMING_UP * late[0][7]
         if peak and (is_far_off or is_guessing):
             seen = (
                 f"the run has diverged: the loss went from {self.first:.3g} to {peak:.3g} at "
