@@ -72,7 +72,8 @@ def test_a_softmax_is_named_at_the_first_step_under_each_host(host):
 
 
 def test_two_ranks_say_it_once():
-    on(2, lambda _: fit("runner", mlp().append(nn.Softmax(1)), batches()).iteration)
+    data = batches(8)
+    on(2, lambda rank: fit("runner", mlp().append(nn.Softmax(1)), data[rank::2]).iteration)
     assert_one(incidents(), "loss_wiring")
 
 
