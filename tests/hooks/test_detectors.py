@@ -171,9 +171,10 @@ def test_dead_units():
     assert_one(run(model, 66), "stuck_parameters", "0.weight", "relu")
 
 
-def test_a_satisfied_hinge_and_a_head_with_no_weight_are_no_fault():
+@pytest.mark.parametrize("reduce", [torch.mean, torch.max, lambda x: x[x >= 0].mean()])
+def test_a_satisfied_hinge_and_a_head_with_no_weight_are_no_fault(reduce):
     model = Net(lambda net, x: net.body(x) + 0 * net.aux(x), body=mlp(), aux=mlp())
-    assert run(model, 66, loss=lambda x, _: (x - 100).relu().mean() + 1) == []
+    assert run(model, 66, loss=lambda x, _: reduce((x - 100).relu()) + 1) == []
 
 
 @pytest.mark.parametrize(("lr", "count"), [(1e-4, 1), (3e-2, 0)])

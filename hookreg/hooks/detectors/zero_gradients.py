@@ -19,6 +19,18 @@ from hookreg.diagnose.graphs import SUMS, graph_nodes, leaves, operation, walk
 
 STEPPED = frozenset({"Ceil", "Floor", "Round", "Sign", "Trunc"})  # flat everywhere
 SATURATING = frozenset({"Clamp", "ClampMax", "ClampMin", "Hardtanh", "Relu", "Sigmoid", "Tanh"})
+# What squares, picks and adds up the terms of a margin loss.
+AFTER_HINGE = SUMS | {
+    "Amax",
+    "Cat",
+    "Index",
+    "MaskedFill",
+    "MaskedSelect",
+    "Max",
+    "Pow",
+    "Topk",
+    "Where",
+}
 MIN_STEPS = 32  # with a gradient of zero, before saturation counts
 MIN_SHARE = 0.1  # of the model. A small gate that has closed is part of learning
 
@@ -63,7 +75,7 @@ class ZeroGradients(Detector):
 
     def _watch(self, loss: Tensor) -> None:
         # A hinge that is flat has been satisfied.
-        hinges = set(walk(loss.grad_fn, lambda x: operation(x) in SUMS or operation(x) == "Pow"))
+        hinges = set(walk(loss.grad_fn, lambda x: operation(x) in AFTER_HINGE))
         for node in graph_nodes(loss):
             if operation(node) in SATURATING and node not in hinges:
                 # By number, because a node that its own hook holds is never freed.
