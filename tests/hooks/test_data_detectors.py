@@ -116,3 +116,9 @@ def test_equal_labels_of_inputs_that_cannot_be_compared_are_no_overlap():
         return DataLoader([(x.to_sparse(), y) for x, y in pairs], batch_size=None)
 
     assert warned(split(0), split(1), model=nn.Linear(8, 256)) == []
+
+
+def test_a_time_series_that_is_split_in_order_has_not_changed_its_scale():
+    x, y = blobs(512)
+    x = x / 50 + torch.linspace(0, 4, 512)[:, None]
+    assert warned((x[:256], y[:256]), DataLoader(TensorDataset(x[256:], y[256:]), 32)) == []

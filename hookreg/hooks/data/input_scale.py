@@ -79,6 +79,8 @@ class InputScale(DataDetector):
             self.warn(task, "raw", Incident("input_scale", message, module=name[1]))
 
     def _check_test(self, task: Task) -> None:
+        if any(map(_is_ordered, (self._test, *self._train.values()))):
+            return
         # Data that changes by epoch is not to be blamed on the test set.
         epochs = [_typical(scales, MIN_SAMPLES) for scales in self._train.values()]
         test = _typical(self._test, MIN_SAMPLES)
@@ -133,6 +135,13 @@ def _typical(scales: list[Scale], at_least: int) -> Scale | None:
         return None
     mean, std, low, high, _ = map(median, zip(*scales, strict=True))
     return Scale(mean, std, low, high, samples)
+
+
+def _is_ordered(scales: list[Scale]) -> bool:
+    """Batches lie further apart than each is wide, as in a time series, whose splits may differ."""
+    if not (typical := _typical(scales, 1)):
+        return False
+    return median(abs(scale.mean - typical.mean) for scale in scales) > typical.std / 2
 
 
 def _differ(train: Scale, test: Scale) -> bool:
