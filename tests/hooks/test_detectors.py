@@ -15,6 +15,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import hookreg
 from hookreg.core.registry import REGISTERED
+from hookreg.hooks.detectors import zero_gradients
 
 
 class Net(nn.Module):
@@ -265,3 +266,16 @@ def test_a_run_that_ends_in_its_warm_up_is_not_at_chance():
     scheduler = torch.optim.lr_scheduler.LinearLR(optimizer, 1e-4, total_iters=10_000)
     x, y = clusters(32 * 160)
     assert run(model, 160, (x, y.flip(0)), optimizer=optimizer, scheduler=scheduler) == []
+
+
+def test_a_long_recurrence_is_not_walked_once_for_each_of_its_steps(monkeypatch):
+    def forward(net, x):
+        state = net.body(x)
+        for _ in range(50):
+            state = state / 2 + state.sign()
+        return state + 0 * net.aux(x)
+
+    walks, leaves = [], zero_gradients.leaves
+    monkeypatch.setattr(zero_gradients, "leaves", lambda *x: walks.append(0) or leaves(*x))
+    assert run(Net(forward, body=mlp(), aux=mlp()), 1) == []
+    assert 0 < len(walks) < 5

@@ -89,10 +89,11 @@ class ZeroGradients(Detector):
     def _cut_off(self, task: Task, loss: Tensor, blocks: set[Any]) -> tuple[list[str], str]:
         """The parameters that reach the loss only through `blocks`, and the operations at fault."""
         reached = set(leaves(loss.grad_fn, lambda node: node not in blocks))
-        behind = {node: set(leaves(node)) - reached for node in blocks}
-        cut_off = set[Tensor]().union(*behind.values())
+        cut_off = set(leaves(loss.grad_fn)) - reached
         names = [n for n, p in task.trained_parameters if p in cut_off and n in self._zero_since]
-        return names, some(sorted({operation(node).lower() for node, x in behind.items() if x}))
+        # A walk from each block is quadratic in a long recurrence, so a healthy run takes none.
+        at_fault = {operation(x).lower() for x in blocks if names and cut_off & set(leaves(x))}
+        return names, some(sorted(at_fault))
 
     def _check_stepped(self, task: Task, loss: Tensor) -> None:
         if blocks := {node for node in graph_nodes(loss) if operation(node) in STEPPED}:
