@@ -96,3 +96,29 @@ def test_a_detector_that_fails_leaves_the_run_alone():
         task.last_batch.on_host = torch.ones(32, 8).to(torch.float8_e5m2)  # NumPy has no such type
 
     assert warned(blobs(), hooks=[hook(on_forward=spoil)]) == []
+
+
+@pytest.mark.parametrize(("part", "kinds"), [(None, []), (range(128), ["test_overlap"])])
+def test_two_loaders_of_one_dataset(part, kinds):
+    data = TensorDataset(*blobs())
+    assert warned(DataLoader(data, 32, shuffle=True), DataLoader(data, 64, sampler=part)) == kinds
+
+
+@pytest.mark.parametrize(("distinct", "kinds"), [(1, []), (4, ["repeated_samples"])])
+def test_batches_that_repeat_unless_there_is_only_one(distinct, kinds):
+    batches = [blobs(128, seed) for seed in range(distinct) for _ in range(8)]
+    assert warned(DataLoader(batches, batch_size=None)) == kinds
+
+
+def test_equal_labels_of_inputs_that_cannot_be_compared_are_no_overlap():
+    def split(seed):
+        pairs = zip(blobs(seed=seed)[0].split(32), torch.arange(256).split(32), strict=True)
+        return DataLoader([(x.to_sparse(), y) for x, y in pairs], batch_size=None)
+
+    assert warned(split(0), split(1), model=nn.Linear(8, 256)) == []
+
+
+def test_a_time_series_that_is_split_in_order_has_not_changed_its_scale():
+    x, y = blobs(512)
+    x = x / 50 + torch.linspace(0, 4, 512)[:, None]
+    assert warned((x[:256], y[:256]), DataLoader(TensorDataset(x[256:], y[256:]), 32)) == []

@@ -17,6 +17,7 @@ import hookreg
 from hookreg.core.registry import REGISTERED
 from hookreg.diagnose.batches import DataDetector
 from hookreg.diagnose.detector import Detector
+from hookreg.hooks.detectors import zero_gradients
 
 
 class Net(nn.Module):
@@ -74,7 +75,8 @@ def test_a_softmax_is_named_at_the_first_step_under_each_host(host):
 
 
 def test_two_ranks_say_it_once():
-    on(2, lambda _: fit("runner", mlp().append(nn.Softmax(1)), batches()).iteration)
+    data = batches(8)
+    on(2, lambda rank: fit("runner", mlp().append(nn.Softmax(1)), data[rank::2]).iteration)
     assert_one(incidents(), "loss_wiring")
 
 
@@ -172,9 +174,10 @@ def test_dead_units():
     assert_one(run(model, 66), "stuck_parameters", "0.weight", "relu")
 
 
-def test_a_satisfied_hinge_and_a_head_with_no_weight_are_no_fault():
+@pytest.mark.parametrize("reduce", [torch.mean, torch.max, lambda x: x[x >= 0].mean()])
+def test_a_satisfied_hinge_and_a_head_with_no_weight_are_no_fault(reduce):
     model = Net(lambda net, x: net.body(x) + 0 * net.aux(x), body=mlp(), aux=mlp())
-    assert run(model, 66, loss=lambda x, _: (x - 100).relu().mean() + 1) == []
+    assert run(model, 66, loss=lambda x, _: reduce((x - 100).relu()) + 1) == []
 
 
 @pytest.mark.parametrize(("lr", "count"), [(1e-4, 1), (3e-2, 0)])
@@ -239,3 +242,42 @@ def test_a_healthy_run_is_the_same_without_them_and_none_has_failed():
     torch.set_rng_state(state)
     run(unwatched, 130, data, *(f"+HOOKS.{name}=false" for name in names), folder="off")
     assert_identical(watched, unwatched)
+
+
+@pytest.mark.filterwarnings("ignore:Sparse CSR")
+def test_watching_a_sparse_activation_does_not_end_the_run():
+    def forward(net, x):
+        return net.body(net.first(x).to_sparse_csr().relu().to_dense()) + 0 * net.aux(x)
+
+    assert run(Net(forward, first=nn.Linear(8, 8), body=mlp(), aux=mlp()), 66) == []
+
+
+@pytest.mark.parametrize("is_regression", [True, False])
+def test_a_model_that_learns_what_sets_batches_apart_is_not_at_chance(is_regression):
+    x, y = (part.repeat_interleave(32, 0) for part in clusters(160))
+    y = torch.where(torch.rand(len(y)) < 0.1, torch.randint(4, y.shape), y)
+    if is_regression:
+        assert run(mlp(out=1), 160, (x, y[:, None].float()), loss=F.mse_loss) == []
+    else:
+        assert run(mlp(), 160, (x, y)) == []
+
+
+def test_a_run_that_ends_in_its_warm_up_is_not_at_chance():
+    model = mlp()
+    optimizer = torch.optim.Adam(model.parameters())
+    scheduler = torch.optim.lr_scheduler.LinearLR(optimizer, 1e-4, total_iters=10_000)
+    x, y = clusters(32 * 160)
+    assert run(model, 160, (x, y.flip(0)), optimizer=optimizer, scheduler=scheduler) == []
+
+
+def test_a_long_recurrence_is_not_walked_once_for_each_of_its_steps(monkeypatch):
+    def forward(net, x):
+        state = net.body(x)
+        for _ in range(50):
+            state = state / 2 + state.sign()
+        return state + 0 * net.aux(x)
+
+    walks, leaves = [], zero_gradients.leaves
+    monkeypatch.setattr(zero_gradients, "leaves", lambda *x: walks.append(0) or leaves(*x))
+    assert run(Net(forward, body=mlp(), aux=mlp()), 1) == []
+    assert 0 < len(walks) < 5

@@ -42,7 +42,7 @@ def test_a_broken_run_shows_why_with_its_sample_and_keeps_users_text_as_text(rep
     assert (
         re.search(r"AMP.dtype</td><td>fp16</td><td[^>]*>fp32<", page) and "SEED_VALUE" not in page
     )
-    assert re.search("on_backward</th><td>anomalous_params, check_nan, loss_scale", page)
+    assert re.search("on_backward</th><td>[^<]*anomalous_params, [^<]*check_nan", page)
 
     picture = re.search(r'png;base64,([^"]+)" alt="sample 5"', page)[1]
     pixels = np.array(Image.open(io.BytesIO(base64.b64decode(picture))))

@@ -14,7 +14,7 @@ from hookreg.core.incident import Incident
 from hookreg.core.readings import Reading
 from hookreg.core.registry import register_hook
 from hookreg.core.task import Task
-from hookreg.diagnose.chance import combined, measure_loss, measure_test, takes_labels
+from hookreg.diagnose.chance import combined, is_shuffled, measure_loss, measure_test, takes_labels
 from hookreg.diagnose.detector import CAUSES, Detector, has_cause
 
 OFTEN, SELDOM = 4, 128  # steps between looks: at first, and once it is seen to learn
@@ -25,6 +25,7 @@ FEW_SAMPLES = 200  # enough beside other evidence
 TEST_BATCHES = 16
 BY_CHANCE, BEYOND_DOUBT = 2.0, 5.0  # z-scores
 BLOWN_UP = 10  # times the first loss, and the loss of a guess
+WARMING_UP = 1.2  # how much the rate has risen over the looks that are judged
 _STATE = ("first", "peak", "every", "is_explained", "has_learned", "takes_labels")
 
 
@@ -34,7 +35,7 @@ class NotLearning(Detector):
 
     def __init__(self) -> None:
         super().__init__()
-        # Each has the iteration, the samples, their z-score, the loss of a guess, and the loss.
+        # Each has the iteration, the figures of `measure_loss`, and the rate soon after.
         self.looks: deque[tuple[float, ...]] = deque(maxlen=128)
         self.first: float | None = None
         self.peak = (0.0, 0)  # the highest loss that counts as blown up, and its iteration
@@ -74,14 +75,15 @@ class NotLearning(Detector):
             if not self.looks:
                 self.takes_labels = takes_labels(loss, task.last_batch.target)
             # They reach the host with the step's gradient norms.
-            self._pending = task.iteration, task.readings.later([*figures, loss.detach().float()])
+            self._pending = task.iteration, task.readings.later(figures)
 
     def _collect(self, task: Task) -> None:
         pending, self._pending = self._pending, None
         if pending is None or not all(map(math.isfinite, task.readings.arrived(pending[1]))):
             return
-        iteration, (*_, guess, loss) = pending
-        self.looks.append((iteration, *pending[1]))
+        iteration, (_, _, guess, loss, *_) = pending
+        rate = task.optimizer.param_groups[0].get("lr")  # a tensor would cost a wait
+        self.looks.append((iteration, *pending[1], float(rate) if isinstance(rate, float) else 0.0))
         self.first = loss if self.first is None else self.first
         if loss > BLOWN_UP * max(self.first, guess):
             self.peak = max(self.peak, (loss, iteration))
@@ -104,7 +106,10 @@ class NotLearning(Detector):
         # Where all targets are alike, as for a GAN's generator, a high loss is part of the game.
         is_far_off = samples > 0 and losses[0] > BLOWN_UP * max(self.first, guess)
         is_guessing = samples >= FEW_SAMPLES and z < BY_CHANCE
+        is_guessing = is_guessing and is_shuffled([(look[5], look[6]) for look in late])
         is_due = task.iteration >= (MIN_STEPS if is_last else max(PATIENCE, _tenth_of_run(task)))
+        # A warm-up may be longer than that, or than all of a trial run.
+        is_due = is_due and not late[-1][7] > WARMING_UP * late[0][7]
         if peak and (is_far_off or is_guessing):
             seen = (
                 f"the run has diverged: the loss went from {self.first:.3g} to {peak:.3g} at "

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -18,6 +19,18 @@ from hookreg.diagnose.graphs import SUMS, graph_nodes, leaves, operation, walk
 
 STEPPED = frozenset({"Ceil", "Floor", "Round", "Sign", "Trunc"})  # flat everywhere
 SATURATING = frozenset({"Clamp", "ClampMax", "ClampMin", "Hardtanh", "Relu", "Sigmoid", "Tanh"})
+# What squares, picks and adds up the terms of a margin loss.
+AFTER_HINGE = SUMS | {
+    "Amax",
+    "Cat",
+    "Index",
+    "MaskedFill",
+    "MaskedSelect",
+    "Max",
+    "Pow",
+    "Topk",
+    "Where",
+}
 MIN_STEPS = 32  # with a gradient of zero, before saturation counts
 MIN_SHARE = 0.1  # of the model. A small gate that has closed is part of learning
 
@@ -62,23 +75,25 @@ class ZeroGradients(Detector):
 
     def _watch(self, loss: Tensor) -> None:
         # A hinge that is flat has been satisfied.
-        hinges = set(walk(loss.grad_fn, lambda x: operation(x) in SUMS or operation(x) == "Pow"))
+        hinges = set(walk(loss.grad_fn, lambda x: operation(x) in AFTER_HINGE))
         for node in graph_nodes(loss):
             if operation(node) in SATURATING and node not in hinges:
                 # By number, because a node that its own hook holds is never freed.
                 node.register_hook(partial(self._note, node_number(node)))
 
     def _note(self, number: int, passed: Sequence[Any], given: Sequence[Any]) -> None:
-        if passed[0] is not None and given[0] is not None:
+        # This runs inside the user's backward pass, and not every layout has `any`.
+        with suppress(Exception):
             self._blocks[number] = given[0].any() & ~passed[0].any()
 
     def _cut_off(self, task: Task, loss: Tensor, blocks: set[Any]) -> tuple[list[str], str]:
         """The parameters that reach the loss only through `blocks`, and the operations at fault."""
         reached = set(leaves(loss.grad_fn, lambda node: node not in blocks))
-        behind = {node: set(leaves(node)) - reached for node in blocks}
-        cut_off = set[Tensor]().union(*behind.values())
+        cut_off = set(leaves(loss.grad_fn)) - reached
         names = [n for n, p in task.trained_parameters if p in cut_off and n in self._zero_since]
-        return names, some(sorted({operation(node).lower() for node, x in behind.items() if x}))
+        # A walk from each block is quadratic in a long recurrence, so a healthy run takes none.
+        at_fault = {operation(x).lower() for x in blocks if names and cut_off & set(leaves(x))}
+        return names, some(sorted(at_fault))
 
     def _check_stepped(self, task: Task, loss: Tensor) -> None:
         if blocks := {node for node in graph_nodes(loss) if operation(node) in STEPPED}:
