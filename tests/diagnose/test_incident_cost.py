@@ -35,7 +35,7 @@ def test_a_hooks_state_stores_only_its_own_elements():
 
 
 def test_tensors_that_share_memory_still_do():
-    flat, other = torch.arange(100.0), torch.arange(100.0)
+    flat, other = torch.arange(100_000.0), torch.arange(100.0)
     torch.save(portable([flat[:4], flat[:4], other, other[:4]], "It"), "state.pt")
     tied, twin, base, window = load("state.pt")
     assert tied.data_ptr() == twin.data_ptr() and tied.untyped_storage().nbytes() == 16

@@ -35,7 +35,8 @@ class SlowRun(Hook):
         step = state.step
         if step.accumulating:
             return
-        if step.seconds > _SLOW_STEP:
+        # The step that meets torch's limit compiles nothing, and so may be quick.
+        if step.seconds > _SLOW_STEP or self._window.recompiles.seconds:
             self._window.recompiles.look(step.seconds if state.progress.train else None)
         if state.progress.train:
             self._steps.append((step.seconds, step.data_seconds, step.busy_by_rank))
