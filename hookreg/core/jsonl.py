@@ -33,7 +33,7 @@ def read_json(path: Path) -> Any:
 
 def append_line(path: Path, record: Mapping[str, Any], *, durable: bool = False) -> None:
     line = json.dumps(jsonable(record), allow_nan=False).encode() + b"\n"
-    with path.open("a+b") as file:
+    with path.open("a+b", buffering=4096) as file:
         file.write(b"\n" + line if _ends_mid_line(file) else line)
         if durable:
             file.flush()

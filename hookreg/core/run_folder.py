@@ -24,7 +24,8 @@ class RunFolder:
         self.lost: str | None = None  # what has happened, if the run had to leave its folder
         self._claims, self._on_loss = claim, on_loss
         self._held, self._moving = ExitStack(), threading.Lock()
-        self._identity: dict[str, int] = {}  # descriptors of the folder and of its lock
+        self._identity: dict[str, os.stat_result] = {}  # of the folder and of its lock
+        self._descriptor = -1  # of the folder
         try:
             self._take((path or _new_folder(Path("outputs", _timestamp()))).absolute())
         except Timeout:
@@ -44,8 +45,10 @@ class RunFolder:
         self._path, self._identity = path, {}
         # Windows opens no folder, and moves none that has an open file.
         for name in ("", ".lock")[: 1 + self._claims] if os.name == "posix" else ():
-            self._identity[name] = descriptor = os.open(path / name, os.O_RDONLY)
+            descriptor = os.open(path / name, os.O_RDONLY)  # or its inode could be used again
             self._held.callback(os.close, descriptor)
+            self._identity[name] = os.fstat(descriptor)
+            self._descriptor = self._descriptor if name else descriptor
 
     def close(self) -> None:
         if not self._is_at(self._path, *self._identity):
@@ -56,19 +59,20 @@ class RunFolder:
     @property
     def path(self) -> Path:
         with self._moving:
-            if not self._is_at(self._path, *self._identity):
+            # Each logged step asks, and where the lock is, the folder is too.
+            if not self._is_at(self._path, *list(self._identity)[-1:]):
                 self._relocate()
             return self._path
 
     def _is_at(self, path: Path, *names: str) -> bool:
         try:
-            same = (os.path.samestat(os.fstat(self._identity[x]), (path / x).stat()) for x in names)
-            return all(same)
+            found = (os.stat(f"{path}/{name}") for name in names)  # noqa: PTH116
+            return all(map(os.path.samestat, found, map(self._identity.__getitem__, names)))
         except (FileNotFoundError, NotADirectoryError):
             return False
 
     def _follow_move(self) -> bool:
-        now = Path(f"/proc/self/fd/{self._identity['']}").resolve()  # only Linux can tell
+        now = Path(f"/proc/self/fd/{self._descriptor}").resolve()  # only Linux can tell
         if has_moved := self._is_at(now, *self._identity):
             self._path = now
         return has_moved
