@@ -13,7 +13,9 @@ from typing import Any, BinaryIO
 
 def jsonable(value: Any) -> Any:
     """`value` in JSON's own types. JSON has no NaN or infinity, so those become null."""
-    if hasattr(value, "tolist"):
+    if type(value) in (int, str):
+        return value
+    if type(value) is not float and hasattr(value, "tolist"):
         value = value.tolist()
     if isinstance(value, float):
         return value if math.isfinite(value) else None

@@ -46,6 +46,8 @@ def _view(path: str) -> Any:
 
 def _plain_scalar(name: str, value: Any) -> int | float | str | None:
     """Of Python's own type, because a checkpoint cannot hold a subclass, such as an enum."""
+    if type(value) is float:
+        return value
     if hasattr(value, "item") and math.prod(value.shape) == 1:
         value = value.item()
     if value is None or isinstance(value, bool):
