@@ -37,7 +37,8 @@ def main() -> None:
     for title, case in cases.items():
         spent.clear()
         ticks: list[float] = []
-        hookreg_loop(*case, lambda ticks=ticks: ticks.append(time.perf_counter()))
+        tick = lambda ticks=ticks: ticks.append(time.perf_counter())  # noqa: E731
+        hookreg_loop(*case, tick, "HOOKS=[detectors]")
         slow_run = spent.pop("slow_run")
         rest = ticks[-1] - ticks[0] - spent.total() - slow_run
         print(f"{title}, over its first {STEPS} steps of {1000 * rest / STEPS:.1f} ms:")

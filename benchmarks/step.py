@@ -62,6 +62,7 @@ def loops(model, loader) -> dict[str, Loop]:
         "bare loop, fused SGD stepped as hookreg does": partial(leanest_loop, model, loader),
         "hookreg": ours(),
         "hookreg, SGD not fused": ours("OPTIMIZER.fused=false"),
+        "hookreg, with the detectors": ours("HOOKS=[detectors]"),
         "hookreg, no guards": ours(*GUARDS.values()),
         **{f"hookreg, only {guard}": only(guard) for guard in GUARDS},
         "attach, fused SGD": partial(attached_loop, model, loader),

@@ -48,6 +48,7 @@ def clusters(size=512):
 def run(model, steps=4, data=None, *more, lr=1e-2, **parts):
     parts.setdefault("optimizer", torch.optim.Adam(model.parameters(), lr))
     loader = DataLoader(TensorDataset(*(data or clusters())), 32)
+    more = ("HOOKS=[detectors]", *more)
     train(f"OPTIMIZER.max_iterations={steps}", *more, model=model, train_data=loader, **parts)
     return incidents()
 
@@ -69,14 +70,26 @@ def test_a_softmax_is_named_at_the_first_step_under_each_host(host):
         on_loss_and_meter=lambda task: seen.append(task.last_batch.loss_with_graph.requires_grad),
         on_step=lambda task: seen.append(task.last_batch.loss_with_graph),
     )
-    fit(host, mlp().append(nn.Softmax(1)), batches(), accumulate=2, hooks=[probe])
+    fit(
+        host,
+        mlp().append(nn.Softmax(1)),
+        batches(),
+        "HOOKS=[detectors]",
+        accumulate=2,
+        hooks=[probe],
+    )
     assert_one(incidents(), "loss_wiring", "3 (Softmax)")
     assert incidents()[0]["iteration"] == 0 and seen == [True, None] * 4
 
 
 def test_two_ranks_say_it_once():
     data = batches(8)
-    on(2, lambda rank: fit("runner", mlp().append(nn.Softmax(1)), data[rank::2]).iteration)
+    on(
+        2,
+        lambda rank: (
+            fit("runner", mlp().append(nn.Softmax(1)), data[rank::2], "HOOKS=[detectors]").iteration
+        ),
+    )
     assert_one(incidents(), "loss_wiring")
 
 
@@ -240,7 +253,7 @@ def test_a_healthy_run_is_the_same_without_them_and_none_has_failed():
     assert run(watched, 130, data) == []
     assert "could not look" not in Path("run/log.txt").read_text()
     torch.set_rng_state(state)
-    run(unwatched, 130, data, *(f"+HOOKS.{name}=false" for name in names), folder="off")
+    run(unwatched, 130, data, *(f"HOOKS.{name}.enabled=false" for name in names), folder="off")
     assert_identical(watched, unwatched)
 
 

@@ -27,7 +27,6 @@ Batches = dict[int, list[int]]  # fingerprints, by the batch's number
 
 @register_hook("duplicates")
 class Duplicates(DataDetector):
-    config_switch = True
     reads_checkpoints = False
 
     def begin(self) -> None:

@@ -35,7 +35,6 @@ class Scale(NamedTuple):
 
 @register_hook("input_scale")
 class InputScale(DataDetector):
-    config_switch = True
     reads_checkpoints = False
     primary_only = True
     first_batches = 16

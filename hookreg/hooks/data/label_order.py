@@ -16,7 +16,6 @@ MAX_RUNS = 2000
 
 @register_hook("label_order")
 class LabelOrder(DataDetector):
-    config_switch = True
     reads_checkpoints = False
     primary_only = True
     looks_at_test = False

@@ -18,7 +18,6 @@ MIN_STEPS = 20
 
 @register_hook("dead_schedule")
 class DeadSchedule(Detector):
-    config_switch = True
     peak = 0.0
     dead_since: int | None = None
 

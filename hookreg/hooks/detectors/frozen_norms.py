@@ -21,8 +21,6 @@ MIN_DRIFT = 0.1  # in standard deviations
 
 @register_hook("frozen_norms")
 class FrozenNorms(Detector):
-    config_switch = True
-
     def on_start(self, task: Task) -> None:
         self._first: dict[str, tuple[nn.Module, Tensor]] = {}
         if task.iteration == 0:  # later, any layer's statistics look pretrained

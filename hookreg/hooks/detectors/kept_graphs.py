@@ -19,8 +19,6 @@ MAX_NODES = 200_000
 
 @register_hook("kept_graphs")
 class KeptGraphs(Detector):
-    config_switch = True
-
     def __init__(self) -> None:
         super().__init__()
         # For each attribute, the looks since its graph began to grow: iterations and nodes.

@@ -15,8 +15,6 @@ CHECKS = (wiring.squashed_twice, wiring.broadcasts, wiring.targets_out_of_range)
 
 @register_hook("loss_wiring")
 class LossWiring(Detector):
-    config_switch = True
-
     def __init__(self) -> None:
         super().__init__()
         # For each logged term: its values, each with the part of the loss that has no gradient.

@@ -13,7 +13,6 @@ MAX_STEPS = 200  # that it waits for that end
 
 @register_hook("no_update")
 class NoUpdate(Detector):
-    config_switch = True
     reads_checkpoints = False
     optional_events = ("on_phase_start", "on_phase_end")
     _updates = -1  # when the phase began

@@ -31,8 +31,6 @@ _STATE = ("first", "peak", "every", "is_explained", "has_learned", "takes_labels
 
 @register_hook("not_learning")
 class NotLearning(Detector):
-    config_switch = True
-
     def __init__(self) -> None:
         super().__init__()
         # Each has the iteration, the figures of `measure_loss`, and the rate soon after.

@@ -19,8 +19,6 @@ STUCK = 0.9  # the share of them that has not changed
 
 @register_hook("rounded_updates")
 class RoundedUpdates(Detector):
-    config_switch = True
-
     def __init__(self) -> None:
         super().__init__()
         # At the last look: some entries, which of them had a gradient, and the rate.

@@ -20,7 +20,6 @@ MAX_ITEMS = 256  # of a container, which may as well be a vocabulary
 
 @register_hook("unregistered_params")
 class UnregisteredParams(Detector):
-    config_switch = True
     _has_looked = False
 
     def on_loss_and_meter(self, task: Task) -> None:

@@ -39,7 +39,6 @@ MIN_SHARE = 0.1  # of the model. A small gate that has closed is part of learnin
 class ZeroGradients(Detector):
     """A zero alone is no fault: think of idle experts, LoRA's first step, or a weight of 0."""
 
-    config_switch = True
     after = ("check_nan", "loss_scale")
     before = ("dominant_params",)
 
