@@ -8,7 +8,6 @@ from timing import deep_net, hookreg_loop, ready_batches, small_mlp
 
 from hookreg.core.hook import EVENTS, handles
 from hookreg.core.registry import REGISTERED
-from hookreg.diagnose.batches import DataDetector
 from hookreg.diagnose.detector import Detector
 
 STEPS = 1000
@@ -27,7 +26,7 @@ def timed(name: str, handler):
 def main() -> None:
     torch.set_num_threads(1)
     for name, kind in REGISTERED.items():
-        if issubclass(kind, Detector | DataDetector) or name == "slow_run":
+        if issubclass(kind, Detector) or name == "slow_run":
             for event in (event for event in EVENTS if handles(kind(), event)):
                 setattr(kind, event, timed(name, getattr(kind, event)))
     cases = {
@@ -38,7 +37,7 @@ def main() -> None:
         spent.clear()
         ticks: list[float] = []
         tick = lambda ticks=ticks: ticks.append(time.perf_counter())  # noqa: E731
-        hookreg_loop(*case, tick, "HOOKS=[detectors]")
+        hookreg_loop(*case, tick, "HOOKS.IGNORE_INCIDENTS=[not_learning]")
         slow_run = spent.pop("slow_run")
         rest = ticks[-1] - ticks[0] - spent.total() - slow_run
         print(f"{title}, over its first {STEPS} steps of {1000 * rest / STEPS:.1f} ms:")

@@ -20,12 +20,18 @@ from torch.nn import functional as F
 
 import hookreg
 from hookreg.core.direct_sgd import stepper
+from hookreg.core.registry import REGISTERED
+from hookreg.diagnose.detector import Detector
 
 GUARDS = {
     "check_nan": "HOOKS.CHECK_NAN=false",
     "anomalous_params": "OPTIMIZER.detect_anomalous_params=false",
     "dominant_params": "OPTIMIZER.show_dominant_parameters=false",
 }
+
+NO_DETECTORS = [
+    f"HOOKS.{n}.enabled=false" for n, x in REGISTERED.items() if issubclass(x, Detector)
+]
 
 
 def attached_loop(model, loader, tick) -> None:
@@ -53,7 +59,7 @@ def loops(model, loader) -> dict[str, Loop]:
         return lambda tick: hookreg_loop(model, loader, tick, *overrides)
 
     def only(guard: str) -> Loop:
-        return ours(*(off for other, off in GUARDS.items() if other != guard))
+        return ours(*(off for other, off in GUARDS.items() if other != guard), *NO_DETECTORS)
 
     return {
         "bare loop": partial(bare_loop, model, loader),
@@ -62,8 +68,8 @@ def loops(model, loader) -> dict[str, Loop]:
         "bare loop, fused SGD stepped as hookreg does": partial(leanest_loop, model, loader),
         "hookreg": ours(),
         "hookreg, SGD not fused": ours("OPTIMIZER.fused=false"),
-        "hookreg, with the detectors": ours("HOOKS=[detectors]"),
-        "hookreg, no guards": ours(*GUARDS.values()),
+        "hookreg, no detectors": ours(*NO_DETECTORS),
+        "hookreg, no guards": ours(*GUARDS.values(), *NO_DETECTORS),
         **{f"hookreg, only {guard}": only(guard) for guard in GUARDS},
         "attach, fused SGD": partial(attached_loop, model, loader),
         "Ignite": partial(ignite_loop, model, loader),

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, Literal, Protocol
@@ -33,6 +34,9 @@ class Services(Protocol):
 
     def hooks(self) -> Sequence[Any]:
         """Those that run on this rank."""
+
+    def pause(self, hook: Any, until: float = math.inf) -> None:
+        """After this step, spare the hook the steps' events until that iteration or a new phase."""
 
     def report(self, incident: Incident) -> None: ...
 

@@ -2,20 +2,21 @@
 
 from __future__ import annotations
 
+import math
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
+from functools import lru_cache
 from typing import Any
-from zlib import adler32, crc32
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from hookreg.core.batch import LastBatch, named_tensors
 from hookreg.core.batch_parts import target_of
-from hookreg.core.hook import Hook, Stage
-from hookreg.core.incident import Incident
-from hookreg.core.log import log
 from hookreg.core.task import Task
+from hookreg.diagnose.detector import Detector
 
 MAX_ROWS = 512  # of one batch
 _ON_DEVICE = 4  # batches of a pass that are worth a wait, where there is no copy on the host
@@ -33,9 +34,9 @@ class Batch:
         for name, tensor in named_tensors(self.sample):
             if tensor.layout is torch.strided and not tensor.is_nested and tensor.numel():
                 if batch.layout == "columns" and tensor.ndim > 1 and tensor.size(1) == size:
-                    self.tensors[name] = tensor.detach().transpose(0, 1)[:MAX_ROWS]
+                    self.tensors[name] = _first_rows(tensor.transpose(0, 1))
                 elif batch.layout != "items" and tensor.shape[:1] == (size,):
-                    self.tensors[name] = tensor.detach()[:MAX_ROWS]
+                    self.tensors[name] = _first_rows(tensor)
 
     def inputs(self) -> Tensor | None:
         """The first tensor of real numbers, unless that is the target."""
@@ -46,34 +47,52 @@ class Batch:
         return next((x for x in floats if x is first or x.data_ptr() not in targets), None)
 
     def labels(self) -> list[int]:
-        """Empty unless the target is one whole number for each sample."""
+        """Empty unless the target is a class for each sample."""
         target = target_of(self.sample)
         if not isinstance(target, Tensor) or target.shape not in ((self.size,), (self.size, 1)):
             return []
-        values = target.flatten()[:MAX_ROWS].detach().cpu().double().numpy().tolist()
-        return [int(x) for x in values] if all(float(x).is_integer() for x in values) else []
+        values = _first_rows(target).flatten().tolist()
+        # Real numbers are a regression's targets, which may well rise, unless they are binary.
+        is_class = not target.is_floating_point() or set(values) <= {-1, 0, 1}
+        return list(map(int, values)) if is_class else []
 
     def fingerprints(self) -> list[int]:
         """Equal for equal samples, also in another process."""
         # A label beside inputs that are text, sparse or ragged does not identify its sample.
-        if sum(x[0].numel() for x in self.tensors.values()) < 2:
+        if sum(x.numel() // len(x) for x in self.tensors.values()) < 2:
             return []
         masks = (x for name, x in self.tensors.items() if name.endswith("['attention_mask']"))
         mask = next(masks, None)
-        columns = []
-        for tensor in self.tensors.values():
-            if mask is not None and tensor.shape == mask.shape and mask.ndim == 2:
-                # How far a text is padded depends on the others in its batch.
-                pairs = zip(tensor.cpu().double().numpy(), mask.cpu().bool().numpy(), strict=True)
-                columns.append([row[kept].tobytes() for row, kept in pairs])
-                continue
-            rows = tensor.reshape(len(tensor), -1)
-            if rows.size(1) > _MAX_VALUES:
-                rows = rows[:, :: rows.size(1) // _MAX_VALUES | 1]
-            data = (rows.float() if rows.dtype is torch.bfloat16 else rows).cpu().numpy().tobytes()
-            width = len(data) // len(rows)
-            columns.append([data[start : start + width] for start in range(0, len(data), width)])
-        return [crc32(x) << 32 | adler32(x) for x in map(b"".join, zip(*columns, strict=True))]
+        total = np.zeros(min(self.size, MAX_ROWS), np.uint64)
+        for place, tensor in enumerate(self.tensors.values()):
+            is_padded = mask is not None and tensor.shape == mask.shape and mask.ndim == 2
+            total += _hash_rows(tensor, place, mask if is_padded else None)
+        return list(total.tolist())
+
+
+def _first_rows(tensor: Tensor) -> Tensor:
+    tensor = tensor.detach() if tensor.requires_grad else tensor
+    return tensor[:MAX_ROWS] if len(tensor) > MAX_ROWS else tensor
+
+
+@lru_cache(maxsize=32)
+def _keys(place: int, width: int) -> NDArray[np.uint64]:
+    """A longer row's keys begin with a shorter one's."""
+    return np.random.default_rng(place).integers(2**64, size=width, dtype=np.uint64)
+
+
+def _hash_rows(tensor: Tensor, place: int, mask: Tensor | None) -> NDArray[np.uint64]:
+    """A multilinear hash: each 32 bits of a row times a random key, summed modulo 2**64."""
+    if mask is not None:  # how far a text is padded depends on the others in its batch
+        kept, words = mask.cpu().bool().numpy(), tensor.float().cpu().numpy().view(np.uint32)
+        keys = _keys(place, kept.shape[1] + 1)[kept.cumsum(1)]
+        return np.asarray((keys * words * kept).sum(1))
+    rows = tensor.reshape(len(tensor), -1)
+    if rows.size(1) > _MAX_VALUES:
+        rows = rows[:, :: rows.size(1) // _MAX_VALUES | 1]
+    values = (rows if rows.element_size() >= 4 else rows.float()).cpu().numpy()
+    words = np.ascontiguousarray(values).view(np.uint32)
+    return np.asarray(words @ _keys(place, words.shape[1]))
 
 
 def _as_read(task: Task, batch: LastBatch) -> Any:
@@ -98,21 +117,16 @@ def in_both(first: Counter[int], second: Counter[int]) -> set[int]:
     return common if is_evidence and share > 3 * repeated_share(first) + 0.01 else set()
 
 
-class DataDetector(Hook):
+class DataDetector(Detector):
     """Looks at the first batches of a pass, and at ever fewer of the rest.
 
     It saves only what it has reported. After a resume it gathers its evidence anew.
     """
 
-    stage = Stage.CHECK
     optional_events = ("on_phase_end",)
     first_batches = 128  # of a pass, that it sees all of. The gaps then grow by this share
     epochs = 1  # that it looks at
     looks_at_test = True  # the first test phase after some training
-
-    def __init__(self) -> None:
-        self.reported: set[str] = set()
-        self._has_failed = False
 
     def begin(self) -> None:
         """Forget the evidence."""
@@ -125,32 +139,37 @@ class DataDetector(Hook):
 
     def on_start(self, task: Task) -> None:
         self._epochs: list[int] = []
-        self._counts = {True: 0, False: 0}  # of batches, by whether they train
-        self._due = {True: 0, False: 0}
+        # By whether they train: the number of this phase's batch 0, and of the next to look at.
+        self._offsets, self._due = {True: 0, False: 0}, {True: 0, False: 0}
         self._has_tested = not self.looks_at_test
-        self._is_idle = False
-        self._last: LastBatch | None = None
         self.begin()
 
-    def on_step(self, task: Task) -> None:
-        if self._is_idle:
-            return
+    def _number(self, task: Task) -> int:
+        """Of the batch that has just ended."""
+        return self._offsets[task.train] + task.batches - 1
+
+    def next_look(self, task: Task) -> float:
         if not self._is_watching(task):
-            self._is_idle = True  # until the phase ends
-            return
-        batch, train = task.last_batch, task.train
-        if batch is self._last or batch.is_filler:  # a step that ends early ends its batch twice
-            return
-        self._last = batch if task.accumulating else None
-        number = self._counts[train]
-        self._counts[train] += 1
-        if number >= self._due[train]:
-            self._due[train] = number + 1 + number // self.first_batches * 4
-            self.safely(self._look, task, number)
+            return math.inf
+        unseen = self._due[task.train] - self._number(task) - 1
+        return task.iteration + unseen // max(len(task.step_batches), 1)
+
+    def on_step(self, task: Task) -> None:
+        if self._is_watching(task):
+            number = self._number(task)
+            if number >= self._due[task.train] and not task.last_batch.is_filler:
+                self._due[task.train] = number + 1 + number // self.first_batches * 4
+                with self.looking(task):
+                    batch = Batch(task)
+                    if number < _ON_DEVICE or all(x.is_cpu for x in batch.tensors.values()):
+                        self.look(task, batch, number)
+            if not task.train:
+                return
+        super().on_step(task)
 
     def on_phase_end(self, task: Task) -> None:
-        self._is_idle, self._last = False, None
         if self._is_watching(task):
+            self._offsets[task.train] += task.batches
             self._has_tested |= not task.train
             self.conclude(task)
 
@@ -162,32 +181,9 @@ class DataDetector(Hook):
             if len(self._epochs) == self.epochs:
                 return False
             self._epochs.append(task.epoch)
-            self._counts[True] = self._due[True] = 0
+            self._offsets[True], self._due[True] = 1 - task.batches, 0
         return True
 
-    def _look(self, task: Task, number: int) -> None:
-        batch = Batch(task)
-        if number < _ON_DEVICE or all(x.is_cpu for x in batch.tensors.values()):
-            self.look(task, batch, number)
-
-    def safely(self, function: Callable[..., None], *arguments: object) -> None:
-        """No detector is worth a run."""
-        if not self._has_failed:
-            try:
-                function(*arguments)
-            except Exception as error:
-                self._has_failed = True
-                log.debug("The hook %s cannot read this data, and rests: %.300r", self.name, error)
-
-    def warn(self, task: Task, cause: str, incident: Incident) -> None:
-        if cause not in self.reported:
-            self.reported.add(cause)
-            if task.rank == 0:
-                task.report(incident)
-
-    def state_dict(self) -> dict[str, Any]:
-        return {"reported": sorted(self.reported)}
-
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.reported.update(state["reported"])  # a rollback does not make them news again
-        self.begin()  # and the batches that it reads again are no repeats
+        super().load_state_dict(state)
+        self.begin()  # after a rollback, the batches that it reads again are no repeats

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from hookreg.core.torch_internals import node_saved
 from hookreg.diagnose.graphs import loss_terms, operation
-from hookreg.diagnose.wiring import BCE, ignored
+from hookreg.diagnose.wiring import BCE, ignored, node_value
 
 MAX_ROWS = 256
 MAX_COLUMNS = 1024
@@ -35,7 +35,10 @@ def measure_loss(loss: Tensor) -> list[Tensor] | None:
     if output is None or target is None or node_saved(term, "reduction") != 1 or not target.ndim:
         return None
     output, target = (x[:: len(x) // MAX_ROWS | 1][: 2 * MAX_ROWS] for x in (output, target))
-    value = loss.detach().float()
+    # The term without its weight, which may grow in a healthy run.
+    if (value := loss.detach() if loss.grad_fn is term else node_value(term)) is None:
+        return None
+    value = value.float()
     if name == "NllLoss":
         guess = torch.full_like(loss, math.log(output.shape[1]), dtype=torch.float32)
         level = _level(target.float(), target != ignored(term))

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -20,25 +21,45 @@ CAUSES = frozenset(
 )
 
 
-def is_sampled(iteration: int) -> bool:
-    """0, 1, 2, 4, 8 and so on, and then every 1024th."""
-    return not (iteration & (iteration - 1) and iteration & 1023)
+def next_sample(iteration: int) -> int:
+    """The first of 0, 1, 2, 4, 8 and so on, and then of every 1024th, that is not before it."""
+    if iteration > 1024:
+        return iteration + -iteration % 1024
+    return iteration and 1 << (iteration - 1).bit_length()
 
 
 class Detector(Hook):
-    """It runs on rank 0 alone, so that a job says each thing once."""
+    """It gets the events of the steps that `next_look` asks for, and of a phase's first."""
 
     stage = Stage.CHECK
-    primary_only = True
+    primary_only = True  # so that a job says each thing once
+    first_look = 0
 
     def __init__(self) -> None:
         self.reported: set[tuple[str, str]] = set()  # kinds and places
 
+    def next_look(self, task: Task) -> float:
+        """An iteration, from this one on."""
+        return next_sample(max(task.iteration, self.first_look))
+
+    def is_due(self, task: Task) -> bool:
+        return task.train and self.next_look(task) == task.iteration
+
+    def on_step(self, task: Task) -> None:
+        if not task.accumulating:
+            until = self.next_look(task) if task.train else math.inf
+            if until > task.iteration:
+                task.services.pause(self, until)
+
     @contextmanager
     def looking(self, task: Task) -> Iterator[None]:
         """No look is worth a run, and none belongs in its graph."""
+        is_cast = torch.is_autocast_enabled(task.device.type)
         try:
-            with torch.no_grad(), torch.autocast(task.device.type, enabled=False):
+            with (
+                torch.no_grad(),
+                torch.autocast(task.device.type, enabled=False) if is_cast else nullcontext(),
+            ):
                 yield
         except Exception as error:
             if any(x.startswith("In the hook ") for x in getattr(error, "__notes__", ())):
@@ -48,7 +69,8 @@ class Detector(Hook):
     def warn(self, task: Task, place: str, incident: Incident) -> None:
         if (incident.kind, place) not in self.reported:
             self.reported.add((incident.kind, place))
-            task.report(incident)
+            if task.rank == 0:
+                task.report(incident)
 
     def state_dict(self) -> dict[str, Any]:
         return {"reported": sorted(self.reported)}

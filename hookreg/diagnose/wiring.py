@@ -79,7 +79,9 @@ def broadcasts(task: Task, loss: Tensor) -> Found:
             continue
         rows, _, *rest = pairs
         shapes = [[rows, 1, *rest], [rows, *rest]]
-        if (shape := node_shape(output)) in shapes and rows % (task.last_batch.size or 1) == 0:
+        if (shape := node_shape(output)) not in shapes or rows % (task.last_batch.size or 1):
+            continue
+        if not _is_from_parameter(output):
             layer = _nearest_layer(task, output)
             message = (
                 f"the loss broadcasts outputs of shape {shape} against the targets, to {pairs}.\n"
@@ -88,6 +90,13 @@ def broadcasts(task: Task, loss: Tensor) -> Found:
                 "Give both one shape, as with target.view_as(output)."
             )
             yield f"broadcast {layer}", Incident(KIND, message, module=layer)
+
+
+def _is_from_parameter(node: Any) -> bool:
+    """Entry by entry, and so it is one for each feature, however many samples there are."""
+    shape = node_shape(node)
+    behind = leaves(node, lambda other: node_shape(other) == shape)
+    return any(list(parameter.shape) == shape for parameter in behind)
 
 
 def targets_out_of_range(task: Task, loss: Tensor) -> Found:
@@ -109,17 +118,17 @@ def targets_out_of_range(task: Task, loss: Tensor) -> Found:
             yield "targets", Incident(KIND, message, details={"range": [low, high]})
 
 
-def _value(node: Any) -> Tensor | None:
+def node_value(node: Any) -> Tensor | None:
     """A scalar node's result without its constant addends, if what it has saved gives that."""
     name = operation(node)
     if node is None:
         return torch.zeros(())
     if name == "Add":
-        first, second, *_ = *(_value(x) for x, _ in node.next_functions), torch.zeros(())
+        first, second, *_ = *(node_value(x) for x, _ in node.next_functions), torch.zeros(())
         alpha = node_saved(node, "alpha") or 1
         return None if first is None or second is None else torch.add(first, second, alpha=alpha)
     if name in ("Mul", "Div") and not any(x for x, _ in node.next_functions[1:]):
-        inner, other = _value(first_input(node)), node_saved(node, "other")
+        inner, other = node_value(first_input(node)), node_saved(node, "other")
         if inner is None or other is None:
             return None
         return torch.mul(inner, other) if name == "Mul" else torch.div(inner, other)
@@ -146,5 +155,5 @@ def part_without_gradient(loss: Tensor) -> Tensor | None:
     nodes = walk(loss.grad_fn, lambda node: operation(node) in ("Add", "Mul", "Div"))
     if not any(operation(x) == "Add" and not all(y for y, _ in x.next_functions) for x in nodes):
         return None
-    value = _value(loss.grad_fn)
+    value = node_value(loss.grad_fn)
     return None if value is None else (loss - value).float().reshape(())

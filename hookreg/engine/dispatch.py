@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -15,6 +16,7 @@ from hookreg.core.task import Task
 from hookreg.engine import closure
 
 _MODIFY = Stage.MODIFY  # looking up an enum's member takes longer than many a hook
+_STEP_EVENTS = ("on_forward", "on_loss_and_meter", "on_backward", "on_update", "on_step")
 
 
 class Dispatcher:
@@ -24,13 +26,14 @@ class Dispatcher:
         self.plan = order_hooks(hooks)
         self.active = [hook for hook in self.plan if task.rank == 0 or not hook.primary_only]
         # Every rank passes every turn, because the ranks may have to sync after one.
-        self._handlers = {
+        self._all_handlers = {
             event: [
                 (hook, self._handler(hook, event), f"the hook {hook.name}, {event}")
                 for hook in self.handling(event)
             ]
             for event in EVENTS
         }
+        self.unpause_all()
         local = [hook for hook in self.handling("on_backward") if hook.rank_local]
         self.last_rank_local = local[-1] if local else None
         self.may_modify_loss = any(x.stage is _MODIFY for x in self.handling("on_loss_and_meter"))
@@ -46,6 +49,21 @@ class Dispatcher:
 
     def handling(self, event: str) -> list[Hook]:
         return [hook for hook in self.plan if handles(hook, event)]
+
+    def pause(self, hook: Hook, until: float) -> None:
+        self._paused[id(hook)], self.next_change = until, 0
+
+    def unpause_all(self) -> None:
+        self._handlers = dict(self._all_handlers)
+        self._paused: dict[int, float] = {}  # by id, since a hook that is a dataclass has no hash
+        self.next_change = math.inf  # the iteration at which `apply_pauses` has work to do
+
+    def apply_pauses(self, iteration: int) -> None:
+        """Before a step, so that a hook gets all of a step's events or none."""
+        paused = self._paused = {key: x for key, x in self._paused.items() if x > iteration}
+        self.next_change = min(paused.values(), default=math.inf)
+        for event in _STEP_EVENTS:
+            self._handlers[event] = [x for x in self._all_handlers[event] if id(x[0]) not in paused]
 
     def fire(self, event: str, *arguments: object) -> None:
         task, sections = self.task, self._sections

@@ -233,6 +233,7 @@ class Engine:
         self.parallelism.prepare_meters(task.meters | of_hooks)
         self.state.phase = Phase(task.meters | of_hooks)
         self.checkpointer.can_save = False
+        self.hooks.unpause_all()
         if not task.train:
             self.state.phase.enter_eval(task.root_modules(), task.device)
         self._fire_between_phases("on_phase_start")
@@ -309,6 +310,8 @@ class Engine:
 
     def _open_step(self, batches: list[LastBatch], random: RandomState | None) -> Step:
         state, previous = self.state, self.state.step
+        if self.progress.iteration >= self.hooks.next_change:
+            self.hooks.apply_pauses(self.progress.iteration)
         state.step = step = Step(previous.readings, batches)
         step.is_open, step.before = (
             True,

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
@@ -33,6 +34,9 @@ class HookServices:
 
     def hooks(self) -> Sequence[Hook]:
         return self.dispatcher.active
+
+    def pause(self, hook: Hook, until: float = math.inf) -> None:
+        self.dispatcher.pause(hook, until)
 
     def report(self, incident: Incident) -> None:
         self.control.report(incident)

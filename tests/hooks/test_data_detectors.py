@@ -19,7 +19,7 @@ def blobs(count=256, seed=0):
 def warned(train, test=None, epochs=1, model=None, hooks=()):
     torch.manual_seed(0)
     train, test = (TensorDataset(*x) if isinstance(x, tuple) else x for x in (train, test))
-    cfg = composed("HOOKS=[detectors]", "CHECKPOINT.DIR=run", f"OPTIMIZER.num_epochs={epochs}")
+    cfg = composed("CHECKPOINT.DIR=run", f"OPTIMIZER.num_epochs={epochs}")
     model = model or nn.Linear(8, 4)
     hookreg.run(hookreg.build_task(cfg, model=model, train_data=train, test_data=test), hooks)
     return [incident["kind"] for incident in incidents()]
@@ -85,7 +85,7 @@ def test_raw_inputs_under_attach_unless_the_model_scales_them(divisor):
 
     (x, y), model = blobs(32), Net(8, 4)
     optimizer = torch.optim.SGD(model.parameters(), 1e-4)
-    with hookreg.attach(model, optimizer, ["HOOKS=[detectors]", "CHECKPOINT.DIR=run"]) as run:
+    with hookreg.attach(model, optimizer, ["CHECKPOINT.DIR=run"]) as run:
         for _ in range(3):
             run.step(F.cross_entropy(model(30 * x + 120), y))
     assert [x["kind"] for x in incidents()] == ["input_scale"] * (divisor == 1)

@@ -48,7 +48,6 @@ def clusters(size=512):
 def run(model, steps=4, data=None, *more, lr=1e-2, **parts):
     parts.setdefault("optimizer", torch.optim.Adam(model.parameters(), lr))
     loader = DataLoader(TensorDataset(*(data or clusters())), 32)
-    more = ("HOOKS=[detectors]", *more)
     train(f"OPTIMIZER.max_iterations={steps}", *more, model=model, train_data=loader, **parts)
     return incidents()
 
@@ -74,7 +73,6 @@ def test_a_softmax_is_named_at_the_first_step_under_each_host(host):
         host,
         mlp().append(nn.Softmax(1)),
         batches(),
-        "HOOKS=[detectors]",
         accumulate=2,
         hooks=[probe],
     )
@@ -86,9 +84,7 @@ def test_two_ranks_say_it_once():
     data = batches(8)
     on(
         2,
-        lambda rank: (
-            fit("runner", mlp().append(nn.Softmax(1)), data[rank::2], "HOOKS=[detectors]").iteration
-        ),
+        lambda rank: fit("runner", mlp().append(nn.Softmax(1)), data[rank::2]).iteration,
     )
     assert_one(incidents(), "loss_wiring")
 
@@ -294,3 +290,23 @@ def test_a_long_recurrence_is_not_walked_once_for_each_of_its_steps(monkeypatch)
     monkeypatch.setattr(zero_gradients, "leaves", lambda *x: walks.append(0) or leaves(*x))
     assert run(Net(forward, body=mlp(), aux=mlp()), 1) == []
     assert 0 < len(walks) < 5
+
+
+def test_a_loss_whose_weight_grows_has_not_diverged():
+    weights = iter(range(1, 10_000, 10))
+    x, y = clusters()
+    y = torch.where(torch.rand(len(y)) < 0.5, y, torch.randint(4, y.shape))
+    found = run(mlp(), 400, (x, y), loss=lambda x, y: next(weights) * F.cross_entropy(x, y))
+    assert found == []
+
+
+def test_a_parameter_as_wide_as_the_batch_is_long_does_not_broadcast():
+    model = Net(lambda net, x: net.mean.tanh() - x, mean=nn.Parameter(torch.zeros(32)))
+    data = torch.randn(128, 32), torch.zeros(128)
+    assert run(model, 4, data, loss=lambda x, _: x.square().mean()) == []
+
+
+def test_rising_targets_of_a_regression_are_not_sorted_classes():
+    targets = (torch.arange(512.0) // 32)[:, None]
+    data = targets / 8 - 1 + torch.randn(512, 8), targets
+    assert run(mlp(out=1), 16, data, loss=F.mse_loss) == []

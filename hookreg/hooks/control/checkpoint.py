@@ -49,7 +49,9 @@ class Checkpoint(Hook):
             self.monitor.start(task)
 
     def on_step(self, task: Task) -> None:
-        if task.train and not task.accumulating and _is_due(task.iteration, self.every_iterations):
+        if self.every_iterations <= 0 or not task.train:
+            task.services.pause(self)
+        elif not task.accumulating and task.iteration % self.every_iterations == 0:
             task.services.write_checkpoint()
 
     def on_phase_end(self, task: Task) -> None:

@@ -27,7 +27,9 @@ Batches = dict[int, list[int]]  # fingerprints, by the batch's number
 
 @register_hook("duplicates")
 class Duplicates(DataDetector):
+    config_switch = True
     reads_checkpoints = False
+    primary_only = False
 
     def begin(self) -> None:
         self._train: Batches = {}
@@ -45,20 +47,25 @@ class Duplicates(DataDetector):
             for row, fingerprint in enumerate(batch.fingerprints()):
                 self._test.append((fingerprint, indices[row] if indices else None))
 
+    def next_look(self, task: Task) -> float:
+        has_compared = task.world_size == 1 or task.iteration >= RANKS_COMPARE_AT
+        return super().next_look(task) if has_compared else task.iteration
+
     def on_step(self, task: Task) -> None:
-        if not self._is_idle:
-            super().on_step(task)
-            is_due = task.iteration == RANKS_COMPARE_AT and task.train and not task.accumulating
-            if is_due and not self._is_idle:
-                self._compare_ranks(task)
+        super().on_step(task)
+        is_due = task.iteration == RANKS_COMPARE_AT and task.train and not task.accumulating
+        if is_due and self._is_watching(task):
+            self._compare_ranks(task)
 
     def conclude(self, task: Task) -> None:
         if task.train:
-            self.safely(self._check_loader, task)
+            with self.looking(task):
+                self._check_loader(task)
             self._compare_ranks(task)
         else:
             ranks = task.dist.gather_objects((self._train, self._test))
-            self.safely(self._check_overlap, task, ranks)
+            with self.looking(task):
+                self._check_overlap(task, ranks)
 
     def _check_overlap(self, task: Task, ranks: list[Any]) -> None:
         if _whole(task.test_data) is _whole(task.train_data):  # that is no accident
@@ -122,7 +129,9 @@ class Duplicates(DataDetector):
         """All ranks come here, whatever each has seen or failed at."""
         if task.world_size > 1:
             first = {n: x for n, x in self._train.items() if n < self.first_batches}
-            self.safely(self._check_ranks, task, task.dist.gather_objects(first))
+            ranks = task.dist.gather_objects(first)
+            with self.looking(task):
+                self._check_ranks(task, ranks)
 
     def _check_ranks(self, task: Task, ranks: list[Batches]) -> None:
         first = _counted(ranks[0])

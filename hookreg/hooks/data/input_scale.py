@@ -35,8 +35,8 @@ class Scale(NamedTuple):
 
 @register_hook("input_scale")
 class InputScale(DataDetector):
+    config_switch = True
     reads_checkpoints = False
-    primary_only = True
     first_batches = 16
     epochs = 3
 
@@ -54,10 +54,12 @@ class InputScale(DataDetector):
     def on_backward(self, task: Task) -> None:
         if self._steps_left:
             self._steps_left -= 1
-            self.safely(self._check_raw, task)
+            with self.looking(task):
+                self._check_raw(task)
 
     def conclude(self, task: Task) -> None:
-        self.safely(self._check_drift if task.train else self._check_test, task)
+        with self.looking(task):
+            (self._check_drift if task.train else self._check_test)(task)
 
     def _check_raw(self, task: Task) -> None:
         if task.last_batch.is_filler or not (scale := _measure(Batch(task))):

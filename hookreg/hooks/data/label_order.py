@@ -16,8 +16,8 @@ MAX_RUNS = 2000
 
 @register_hook("label_order")
 class LabelOrder(DataDetector):
+    config_switch = True
     reads_checkpoints = False
-    primary_only = True
     looks_at_test = False
     first_batches = 32
 
@@ -38,7 +38,8 @@ class LabelOrder(DataDetector):
             self._check(task)
 
     def conclude(self, task: Task) -> None:
-        self.safely(self._check, task)
+        with self.looking(task):
+            self._check(task)
 
     def _check(self, task: Task) -> None:
         counts: Counter[int] = Counter()

@@ -18,11 +18,15 @@ MIN_STEPS = 20
 
 @register_hook("dead_schedule")
 class DeadSchedule(Detector):
+    config_switch = True
     peak = 0.0
     dead_since: int | None = None
 
+    def next_look(self, task: Task) -> float:
+        return task.iteration + -task.iteration % EVERY
+
     def on_update(self, task: Task) -> None:
-        if task.iteration % EVERY:
+        if not self.is_due(task):
             return
         # A rate that is a tensor would have to be fetched from the device.
         rates = [group.get("lr") for group in task.optimizer.param_groups]

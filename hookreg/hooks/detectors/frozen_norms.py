@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import torch
@@ -13,14 +14,16 @@ from hookreg.core.modules import named_modules
 from hookreg.core.registry import register_hook
 from hookreg.core.task import Task
 from hookreg.core.torch_internals import NormBase
-from hookreg.diagnose.detector import Detector, is_sampled
+from hookreg.diagnose.detector import Detector
 
-MIN_STEPS = 16  # by then a momentum teacher's weights have moved
 MIN_DRIFT = 0.1  # in standard deviations
 
 
 @register_hook("frozen_norms")
 class FrozenNorms(Detector):
+    config_switch = True
+    first_look = 16  # by then a momentum teacher's weights have moved
+
     def on_start(self, task: Task) -> None:
         self._first: dict[str, tuple[nn.Module, Tensor]] = {}
         if task.iteration == 0:  # later, any layer's statistics look pretrained
@@ -30,8 +33,11 @@ class FrozenNorms(Detector):
                     if _is_frozen_norm(module) and (state := _state(module))[2].any():
                         self._first[name] = module, state
 
+    def next_look(self, task: Task) -> float:
+        return super().next_look(task) if self._first else math.inf
+
     def on_update(self, task: Task) -> None:
-        if self._first and task.iteration >= MIN_STEPS and is_sampled(task.iteration):
+        if self.is_due(task):
             with self.looking(task):
                 self._check(task)
 

@@ -9,25 +9,25 @@ from torch import Tensor
 from hookreg.core.incident import Incident
 from hookreg.core.registry import register_hook
 from hookreg.core.task import Task
-from hookreg.diagnose.detector import Detector, is_sampled
+from hookreg.diagnose.detector import Detector
 from hookreg.diagnose.graphs import graph_nodes
 from hookreg.diagnose.growth import attributes
 
-FIRST_LOOK = 16
 MAX_NODES = 200_000
 
 
 @register_hook("kept_graphs")
 class KeptGraphs(Detector):
+    config_switch = True
+    first_look = 16
+
     def __init__(self) -> None:
         super().__init__()
         # For each attribute, the looks since its graph began to grow: iterations and nodes.
         self._sizes: dict[str, list[tuple[int, int]]] = {}
 
     def on_loss_and_meter(self, task: Task) -> None:
-        if not (is_sampled(task.iteration) and task.iteration >= FIRST_LOOK and task.train):
-            return
-        if task.last_batch is task.step_batches[0]:
+        if self.is_due(task) and task.last_batch is task.step_batches[0]:
             with self.looking(task):
                 self._check(task)
 

@@ -8,20 +8,22 @@ from hookreg.core.incident import Incident
 from hookreg.core.registry import register_hook
 from hookreg.core.task import Task
 from hookreg.diagnose import wiring
-from hookreg.diagnose.detector import Detector, is_sampled
+from hookreg.diagnose.detector import Detector
 
 CHECKS = (wiring.squashed_twice, wiring.broadcasts, wiring.targets_out_of_range)
 
 
 @register_hook("loss_wiring")
 class LossWiring(Detector):
+    config_switch = True
+
     def __init__(self) -> None:
         super().__init__()
         # For each logged term: its values, each with the part of the loss that has no gradient.
         self._terms: dict[str, list[tuple[float, float]]] = {}
 
     def on_loss_and_meter(self, task: Task) -> None:
-        if not (is_sampled(task.iteration) and task.train):
+        if not self.is_due(task):
             return
         if (loss := task.last_batch.loss_with_graph) is None or not task.last_batch.weight:
             return

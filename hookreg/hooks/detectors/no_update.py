@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+
 from hookreg.core.incident import Incident
 from hookreg.core.registry import register_hook
 from hookreg.core.task import Task
@@ -13,6 +15,7 @@ MAX_STEPS = 200  # that it waits for that end
 
 @register_hook("no_update")
 class NoUpdate(Detector):
+    config_switch = True
     reads_checkpoints = False
     optional_events = ("on_phase_start", "on_phase_end")
     _updates = -1  # when the phase began
@@ -25,11 +28,15 @@ class NoUpdate(Detector):
     def on_phase_start(self, task: Task) -> None:
         self._updates, self._empty_steps = -1 if task.batches else task.updates, 0
 
+    def next_look(self, task: Task) -> float:
+        return task.iteration if task.updates == self._updates else math.inf
+
     def on_step(self, task: Task) -> None:
         # A step that a hook has skipped has an incident of its own.
         if task.updates == self._updates and task.train and not task.accumulating:
             self._empty_steps += not any(batch.weight for batch in task.step_batches)
             self._check(task, MAX_STEPS)
+        super().on_step(task)
 
     def on_phase_end(self, task: Task) -> None:
         if task.updates == self._updates and task.train:

@@ -31,6 +31,8 @@ _STATE = ("first", "peak", "every", "is_explained", "has_learned", "takes_labels
 
 @register_hook("not_learning")
 class NotLearning(Detector):
+    config_switch = True
+
     def __init__(self) -> None:
         super().__init__()
         # Each has the iteration, the figures of `measure_loss`, and the rate soon after.
@@ -42,15 +44,27 @@ class NotLearning(Detector):
         self._pending: tuple[int, Reading] | None = None
         self._tests: list[Reading] = []  # of the latest test phase
 
+    def next_look(self, task: Task) -> float:
+        if self.is_explained or self.reported:
+            return math.inf
+        return task.iteration + -task.iteration % self.every
+
+    def _wants_test(self, task: Task) -> bool:
+        """Not in a long run's every evaluation: only the last one is judged."""
+        is_early = not task.train and task.batches < TEST_BATCHES
+        return is_early and self.takes_labels and task.where >= 1
+
     def on_loss_and_meter(self, task: Task) -> None:
-        if not task.train:
-            # Not in a long run's every evaluation: only the last one is judged.
-            if self.takes_labels and task.batches < TEST_BATCHES and task.where >= 1:
-                with self.looking(task):
-                    self._look_at_test(task)
-        elif task.iteration % self.every == 0 and not (self.is_explained or self.reported):
+        if self.is_due(task):
             with self.looking(task):
                 self._look(task)
+        elif self._wants_test(task):
+            with self.looking(task):
+                self._look_at_test(task)
+
+    def on_step(self, task: Task) -> None:
+        if not self._wants_test(task):
+            super().on_step(task)
 
     def on_incident(self, task: Task, incident: Incident) -> None:
         self.is_explained |= incident.kind in CAUSES

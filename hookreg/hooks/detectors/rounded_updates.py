@@ -9,16 +9,19 @@ from hookreg.core.errors import some
 from hookreg.core.incident import Incident
 from hookreg.core.registry import register_hook
 from hookreg.core.task import Task
-from hookreg.diagnose.detector import Detector, is_sampled
+from hookreg.diagnose.detector import Detector
 
-FIRST_LOOK = 16
 ENTRIES = 256  # that are kept of a parameter, at most twice over
 MIN_ENTRIES = 8
+MIN_UPDATES = 8  # between two looks
 STUCK = 0.9  # the share of them that has not changed
 
 
 @register_hook("rounded_updates")
 class RoundedUpdates(Detector):
+    config_switch = True
+    first_look = 16
+
     def __init__(self) -> None:
         super().__init__()
         # At the last look: some entries, which of them had a gradient, and the rate.
@@ -27,7 +30,7 @@ class RoundedUpdates(Detector):
         self._updates = 0
 
     def on_update(self, task: Task) -> None:
-        if not is_sampled(task.iteration) or task.iteration < FIRST_LOOK or self.reported:
+        if self.reported or not self.is_due(task):
             return
         # Other optimizers may keep what is rounded off, and add it later.
         if type(task.optimizer).__module__.startswith("torch.optim"):
@@ -45,12 +48,12 @@ class RoundedUpdates(Detector):
                 values, pushed = _entries(p).clone(), _entries(p.grad) != 0
                 self._before[p] = values, pushed, rate
                 # In a warm-up, and late in a decay, updates are meant to be small.
-                if p in before and peak / 2 < rate <= before[p][2] and updates >= FIRST_LOOK / 2:
+                if p in before and peak / 2 < rate <= before[p][2] and updates >= MIN_UPDATES:
                     pushed = pushed & before[p][1]
                     still = pushed & (values == before[p][0])
                     counts[p] = task.readings.later([still.sum().float(), pushed.sum().float()])
         stuck = {}
-        for name, p in task.trained_parameters:
+        for name, p in task.trained_parameters if counts else ():
             unchanged, total = task.readings.arrived(counts[p]) if p in counts else (0, 0)
             if total >= MIN_ENTRIES and unchanged >= STUCK * total:
                 stuck[name] = p, unchanged / total

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 from itertools import islice
 
@@ -20,10 +21,14 @@ MAX_ITEMS = 256  # of a container, which may as well be a vocabulary
 
 @register_hook("unregistered_params")
 class UnregisteredParams(Detector):
+    config_switch = True
     _has_looked = False
 
+    def next_look(self, task: Task) -> float:
+        return math.inf if self._has_looked else task.iteration
+
     def on_loss_and_meter(self, task: Task) -> None:
-        if self._has_looked or not task.train:
+        if not self.is_due(task):
             return
         self._has_looked = True
         if (loss := task.last_batch.loss_with_graph) is not None:

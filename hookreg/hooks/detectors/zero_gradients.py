@@ -14,7 +14,7 @@ from hookreg.core.incident import Incident
 from hookreg.core.registry import register_hook
 from hookreg.core.task import Task
 from hookreg.core.torch_internals import node_number
-from hookreg.diagnose.detector import Detector, has_cause, is_sampled
+from hookreg.diagnose.detector import Detector, has_cause
 from hookreg.diagnose.graphs import SUMS, graph_nodes, leaves, operation, walk
 
 STEPPED = frozenset({"Ceil", "Floor", "Round", "Sign", "Trunc"})  # flat everywhere
@@ -39,6 +39,7 @@ MIN_SHARE = 0.1  # of the model. A small gate that has closed is part of learnin
 class ZeroGradients(Detector):
     """A zero alone is no fault: think of idle experts, LoRA's first step, or a weight of 0."""
 
+    config_switch = True
     after = ("check_nan", "loss_scale")
     before = ("dominant_params",)
 
@@ -50,7 +51,7 @@ class ZeroGradients(Detector):
 
     def on_loss_and_meter(self, task: Task) -> None:
         self._loss = None
-        if is_sampled(task.iteration) and task.train:
+        if self.is_due(task):
             self._loss, self._blocks = task.last_batch.loss_with_graph, {}
             if self._loss is not None and self._long_zero(task):
                 with self.looking(task):

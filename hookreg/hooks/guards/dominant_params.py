@@ -64,11 +64,14 @@ class DominantParams(Hook):
             self.quiet_until = self.steps + WINDOW
             what = f"the gradient norm jumped to {norm / self.usual[0]:.3g} times its median"
             self._report(task, name, proportion, f"{what}. {name} has the largest share of it.")
-        if self._completes_streak(task, name, weighted, total):
+        if proportion < NEARLY_ALL / 2:  # no weight and its bias can hold nearly all
+            self.streak = ("", 0)
+        elif self._completes_streak(task, name, weighted):
             self.reported.add(_layer(name))
             what = f"{name} and its layer have held nearly all of the gradient for {STREAK} steps."
             self._report(task, name, proportion, what)
-        self.peak = max(self.peak, norm)
+        if norm > self.peak:
+            self.peak = norm
         self.recent.append((norm, proportion))
         self.steps += 1
 
@@ -107,15 +110,11 @@ class DominantParams(Hook):
         is_lopsided = proportion > NEARLY_ALL and usual_proportion < 0.9
         return norm > JUMP * usual_norm and (is_lopsided or norm > RECORD * self.peak)
 
-    def _completes_streak(
-        self, task: Task, name: str, weighted: dict[str, float], total: float
-    ) -> bool:
+    def _completes_streak(self, task: Task, name: str, weighted: dict[str, float]) -> bool:
         layer = _layer(name)
         # The weighting alone favours small tensors, so the plain norm has to agree.
-        holds_all = (
-            weighted[name] > total / 4
-            and _holds_nearly_all(layer, weighted)
-            and _holds_nearly_all(layer, {key: x * x for key, x in task.grad_norms.items()})
+        holds_all = _holds_nearly_all(layer, weighted) and _holds_nearly_all(
+            layer, {key: x * x for key, x in task.grad_norms.items()}
         )
         leader, length = self.streak
         self.streak = (layer, length + 1 if layer == leader else 1) if holds_all else ("", 0)
