@@ -29,9 +29,7 @@ GUARDS = {
     "dominant_params": "OPTIMIZER.show_dominant_parameters=false",
 }
 
-NO_DETECTORS = [
-    f"HOOKS.{n}.enabled=false" for n, x in REGISTERED.items() if issubclass(x, Detector)
-]
+NO_DETECTORS = [f"+HOOKS.{n}=false" for n, x in REGISTERED.items() if issubclass(x, Detector)]
 
 
 def attached_loop(model, loader, tick) -> None:

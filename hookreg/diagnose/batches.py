@@ -51,7 +51,7 @@ class Batch:
         target = target_of(self.sample)
         if not isinstance(target, Tensor) or target.shape not in ((self.size,), (self.size, 1)):
             return []
-        values = _first_rows(target).flatten().tolist()
+        values = _first_rows(target).cpu().double().numpy().ravel().tolist()
         # Real numbers are a regression's targets, which may well rise, unless they are binary.
         is_class = not target.is_floating_point() or set(values) <= {-1, 0, 1}
         return list(map(int, values)) if is_class else []

@@ -249,7 +249,7 @@ def test_a_healthy_run_is_the_same_without_them_and_none_has_failed():
     assert run(watched, 130, data) == []
     assert "could not look" not in Path("run/log.txt").read_text()
     torch.set_rng_state(state)
-    run(unwatched, 130, data, *(f"HOOKS.{name}.enabled=false" for name in names), folder="off")
+    run(unwatched, 130, data, *(f"+HOOKS.{name}=false" for name in names), folder="off")
     assert_identical(watched, unwatched)
 
 
