@@ -30,6 +30,9 @@ hydra:
       $APP_CONFIG_GROUPS
       HOOKS takes several options at once: HOOKS=[first,second]
 
+      == Registered by name ==
+      ${hookreg.registered:${IMPORTS}}
+
       == Flags ==
       --config-dir DIR    Look for groups and configs in DIR too
       --config-name NAME  Use a primary config of your own

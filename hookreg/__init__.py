@@ -9,7 +9,14 @@ from hookreg.config.composition import compose
 from hookreg.core.errors import ConfigError, TrainingAborted
 from hookreg.core.hook import Hook, Stage
 from hookreg.core.incident import Incident
-from hookreg.core.registry import register_hook
+from hookreg.core.registry import (
+    register_dataset,
+    register_hook,
+    register_loss,
+    register_meter,
+    register_model,
+    register_optimizer,
+)
 from hookreg.core.task import Task
 from hookreg.integrations.attach import attach
 
@@ -26,7 +33,12 @@ __all__ = [
     "check",
     "compose",
     "default_hook_generator",
+    "register_dataset",
     "register_hook",
+    "register_loss",
+    "register_meter",
+    "register_model",
+    "register_optimizer",
     "replay",
     "run",
 ]

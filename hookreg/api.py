@@ -31,13 +31,13 @@ from hookreg.engine.rewind import rewound
 
 
 def run(task: Task, hooks: Iterable[Hook] = ()) -> dict[str, Any]:
-    """Train, or resume the task's run folder, and return the last phase's metrics.
+    """Train, or resume the task's run folder, and return the metrics of the last test.
 
     `hooks` run beside the configured ones, and replace any of the same name.
     """
     plan = with_passed(task.configured_hooks, hooks, task.config["HOOKS"])
     launch(task, plan, save_config)
-    return dict(task.metrics)
+    return dict(task.run_state.result)
 
 
 def replay(

@@ -57,7 +57,7 @@ def _record(folder: Path) -> dict[str, Any]:
     line = {"job": job.job.num, "folder": folder.name, "overrides": list(job.overrides.task)}
     if folder.parent.is_dir():
         append_line(folder.parent / "sweep.jsonl", line | ended)
-    return dict(ended.get("metrics", {}))
+    return dict(ended.get("val", ended.get("metrics", {})))  # never the final test's
 
 
 def _worst(sweeper: DictConfig) -> float:

@@ -21,13 +21,14 @@ def pytest_collection_finish():
 
 @pytest.fixture(autouse=True)
 def isolated(tmp_path, monkeypatch):
-    """Each test has its own working folder, and takes its hooks and modules away with it."""
+    """Each test has its own working folder, and takes what it registers or imports away with it."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", list(sys.path))
-    hooks = dict(registry._hooks)
+    registered = [(each.entries, dict(each.entries)) for each in registry.REGISTRIES]
     yield
-    registry._hooks.clear()
-    registry._hooks.update(hooks)
+    for entries, before in registered:
+        entries.clear()
+        entries.update(before)
     for name, module in list(sys.modules.items()):
         if module and str(vars(module).get("__file__")).startswith(str(tmp_path)):
             del sys.modules[name]

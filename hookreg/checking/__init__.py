@@ -27,6 +27,7 @@ from hookreg.core.task import Task
 from hookreg.diagnose.probes import PROBES
 from hookreg.diagnose.probes.bench import Bench, NotApplicable
 from hookreg.diagnose.rerun import eagerly
+from hookreg.engine.data.preparing import prepare_batch
 from hookreg.engine.engine import Engine
 from hookreg.engine.loop import Runner
 from hookreg.engine.signals import SignalWatch
@@ -125,8 +126,8 @@ def _first_step(task: Task) -> Bench:
                 raise
     # The step has found the batch's layout, but the model may have written to its tensors.
     stepped = task.step_batches[0]
-    batch = replace(stepped, sample=feeds["train"].on_device(task.device), model_output=None)
-    batch.sample = task.prepare(batch)
+    batch = replace(stepped, sample=feeds["train"].first_sample, model_output=None)
+    prepare_batch(task, batch)
     loaded = loader_sizes(feeds["train"].loader)(0) if batch.indices is None else len(batch.indices)
     return Bench(task, batch, loaded == batch.size or batch.layout == "columns", one_step.incidents)
 

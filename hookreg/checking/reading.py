@@ -15,7 +15,7 @@ import torch
 from torch.utils.data import DataLoader
 
 from hookreg.core import rng
-from hookreg.core.batch import LastBatch, map_tensors, to_device
+from hookreg.core.batch import LastBatch, map_tensors
 from hookreg.core.errors import ConfigError
 from hookreg.core.state.optimization import OptimizerConfig
 from hookreg.core.task import Task
@@ -30,7 +30,7 @@ class FirstBatches(LoaderFeed):
         if isinstance(task.train_data, Iterator) and not hasattr(task.train_data, "__getitem__"):
             raise ConfigError("check would use up batches of this iterator. Pass a loader.")
         self._real = make_feeds(task)["train"]
-        super().__init__(getattr(self._real, "loader", None), train=True, device=task.device)
+        super().__init__(getattr(self._real, "loader", None), "train", task.device)
         self._first = _read_in_a_fork(task) or _read(task)
 
     def _rest_of_epoch(self) -> Generator[LastBatch]:
@@ -43,8 +43,9 @@ class FirstBatches(LoaderFeed):
     def failed_read(self) -> None:
         return None
 
-    def on_device(self, device: torch.device) -> Any:
-        return to_device(self._first[0].sample, device)
+    @property
+    def first_sample(self) -> Any:
+        return self._first[0].sample
 
 
 def _read(task: Task) -> list[LastBatch]:

@@ -11,11 +11,12 @@ from typing import Any
 
 from torch import Tensor
 
-from hookreg.core import rng
+from hookreg.core import optimizer_list, rng, schedulers
 from hookreg.core.batch_size import BatchSizer
 from hookreg.core.buffers import BufferSnapshot
 from hookreg.core.collectives import Collectives
 from hookreg.core.readings import Readings
+from hookreg.core.splits import Splits
 from hookreg.core.state import RunState
 from hookreg.core.state.optimization import Optimization
 from hookreg.core.state.step import Step
@@ -30,10 +31,10 @@ def scratch_task(task: Task, folder: Path) -> Task:
     for name, value in vars(task).items():
         if type(value) in (list, dict, set):  # a subclass may collect things
             setattr(scratch, name, copy.copy(value))
-    scratch.run_state = RunState(
-        _copied_optimization(task), Step(Readings(task.device), []), BatchSizer(task.base_model)
-    )
-    scratch.dist, scratch.meters, scratch.test_data = Collectives(), {}, None
+    splits = Splits(task.train_data, batching=task.run_state.splits.batching)
+    no_step, sizer = Step(Readings(task.device), []), BatchSizer(task.base_model)
+    scratch.run_state = RunState(_copied_optimization(task), no_step, sizer, splits)
+    scratch.dist, scratch.meters = Collectives(), {}
     checkpoints = replace(task.settings[CheckpointConfig], DIR=folder)
     sections = {**task.settings.sections, CheckpointConfig: checkpoints}
     scratch.settings = replace(task.settings, sections=sections)
@@ -41,17 +42,19 @@ def scratch_task(task: Task, folder: Path) -> Task:
 
 
 def _copied_optimization(task: Task) -> Optimization:
-    optimizer = task.optimizer
-    # Not by deepcopy, which keeps only the attributes that every optimizer has.
-    twin = object.__new__(type(optimizer))
-    shared = [p for group in optimizer.param_groups for p in group["params"]]
+    own = task.run_state.optimization
+    shared = [p for group in own.optimizer.param_groups for p in group["params"]]
     shared += [x for root in task.root_modules() for x in (*root.modules(), *root.parameters())]
-    memo: dict[int, Any] = {id(x): x for x in shared} | {id(optimizer): twin}
-    # A scheduler has wrapped `step` in a function that calls the original optimizer.
-    attributes = {name: value for name, value in vars(optimizer).items() if name != "step"}
-    vars(twin).update(copy.deepcopy(attributes, memo))
-    scheduler = copy.deepcopy(task.scheduler, memo)
-    return Optimization(twin, scheduler, task.run_state.optimization.lr_factor)
+    memo: dict[int, Any] = {id(x): x for x in shared}
+    for optimizer in dict.fromkeys([*optimizer_list.members(own.optimizer), own.optimizer]):
+        # Not by deepcopy, which keeps only the attributes that every optimizer has.
+        memo[id(optimizer)] = twin = object.__new__(type(optimizer))
+        # A scheduler has wrapped `step` in a function that calls the original optimizer.
+        attributes = {name: value for name, value in vars(optimizer).items() if name != "step"}
+        vars(twin).update(copy.deepcopy(attributes, memo))
+    # One step gives a plateau scheduler no metric.
+    scheduler = None if schedulers.plateaus(own.scheduler) else copy.deepcopy(own.scheduler, memo)
+    return Optimization(own.config, twin, scheduler, own.lr_factor, own.frozen_norms)
 
 
 @contextmanager

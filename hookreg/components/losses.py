@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Annotated
 
 from pydantic import Field
@@ -11,16 +10,15 @@ from torch import nn
 from hookreg.components.self_supervised.deepcluster import DeepClusterV2Loss
 from hookreg.components.self_supervised.moco import MoCoLoss
 from hookreg.components.self_supervised.swav import SwAVLoss, SwAVMomentumLoss
+from hookreg.core.registry import register_loss
 
 
+@register_loss("cross_entropy")
 def cross_entropy(label_smoothing: Annotated[float, Field(ge=0, le=1)] = 0.0) -> nn.Module:
     return nn.CrossEntropyLoss(label_smoothing=label_smoothing)
 
 
-LOSSES: dict[str, Callable[..., nn.Module]] = {
-    "cross_entropy": cross_entropy,
-    "moco_loss": MoCoLoss,
-    "swav_loss": SwAVLoss,
-    "swav_momentum_loss": SwAVMomentumLoss,
-    "deepclusterv2_loss": DeepClusterV2Loss,
-}
+register_loss("moco_loss")(MoCoLoss)
+register_loss("swav_loss")(SwAVLoss)
+register_loss("swav_momentum_loss")(SwAVMomentumLoss)
+register_loss("deepclusterv2_loss")(DeepClusterV2Loss)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -10,9 +10,10 @@ from pydantic import PositiveInt
 from torch import Tensor
 
 from hookreg.core.errors import ConfigError
-from hookreg.core.protocols import Meter
+from hookreg.core.registry import register_meter
 
 
+@register_meter("accuracy")
 class Accuracy:
     """The share of samples whose class is among the `topk` highest scores.
 
@@ -36,7 +37,9 @@ class Accuracy:
         if target.shape == output.shape and target.is_floating_point():
             target = target.argmax(1)  # class probabilities, as mixup gives
         if target.shape != output.shape[:1] + output.shape[2:]:
-            raise _misfit(output, target)
+            if target.shape != output.shape[:-1] or target.is_floating_point():
+                raise _misfit(output, target)
+            output = output.movedim(-1, 1)  # as a sequence model gives them
         if self.topk == 1:
             hits = output.argmax(1) == target
         else:
@@ -65,6 +68,3 @@ def _misfit(output: object, target: object) -> ConfigError:
         "The accuracy meter needs scores [batch, 2 or more classes] and labels [batch], but got "
         f"{got[0]} and {got[1]}. Turn it off with METERS.top1=null, or pass meters= to build_task."
     )
-
-
-METERS: dict[str, Callable[..., Meter]] = {"accuracy": Accuracy}

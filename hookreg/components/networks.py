@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Annotated
 
 import torch
 from pydantic import Field, PositiveInt
 from torch import Tensor, nn
+
+from hookreg.core.registry import register_model
 
 Dropout = Annotated[float, Field(ge=0, lt=1)]
 
@@ -24,6 +26,7 @@ class Classifier(nn.Module):
         return logits
 
 
+@register_model("mlp")
 def mlp(
     input_shape: Sequence[PositiveInt],
     num_classes: PositiveInt,
@@ -38,6 +41,7 @@ def mlp(
     return Classifier(nn.Sequential(*layers), features, num_classes)
 
 
+@register_model("convnet")
 def convnet(
     input_shape: Sequence[PositiveInt],
     num_classes: PositiveInt,
@@ -60,6 +64,7 @@ def convnet(
     return Classifier(nn.Sequential(*layers), depth * height * width, num_classes)
 
 
+@register_model("pooled_convnet")
 def pooled_convnet(
     input_shape: Sequence[PositiveInt],
     num_classes: PositiveInt,
@@ -88,10 +93,3 @@ def _image_shape(network: str, shape: Sequence[int]) -> Sequence[int]:
             f"{network} takes (channels, height, width), but a sample is {tuple(shape)}"
         )
     return shape
-
-
-NETWORKS: dict[str, Callable[..., nn.Module]] = {
-    "mlp": mlp,
-    "convnet": convnet,
-    "pooled_convnet": pooled_convnet,
-}

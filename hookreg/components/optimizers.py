@@ -1,26 +1,27 @@
-"""Optimizers by name, and which parameters they decay."""
+"""Optimizers by name."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from typing import Annotated, Any
+from typing import Annotated, Literal
 
 import torch
 from pydantic import Field
 from torch import nn
 from torch.optim import Optimizer
 
+from hookreg.components.param_groups import ParameterGroups
 from hookreg.components.scaled_adam import ScaledAdam
-from hookreg.core import torch_internals
 from hookreg.core.direct_sgd import start_momentum_at_zero
+from hookreg.core.optimizer_list import OptimizerList
+from hookreg.core.registry import register_optimizer
 
 Rate = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 Decay = Annotated[float, Field(ge=0, lt=1)]
-ParameterGroups = list[dict[str, Any]]
 
-_NORM_LAYERS = (torch_internals.NormBase, nn.GroupNorm, nn.LayerNorm, nn.RMSNorm)
+_WEIGHTED_LAYERS = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d)
 
 
+@register_optimizer("sgd")
 def sgd(
     params: ParameterGroups,
     lr: Rate,
@@ -37,6 +38,7 @@ def sgd(
     return optimizer
 
 
+@register_optimizer("adamw")
 def adamw(
     params: ParameterGroups,
     lr: Rate,
@@ -59,32 +61,58 @@ def can_fuse(model: nn.Module) -> bool:
     )
 
 
-def parameter_groups(
-    modules: Sequence[nn.Module], *, regularize_bn: bool, regularize_bias: bool
-) -> ParameterGroups:
-    """One group, and a second without weight decay if any parameter is exempt."""
-    everything = nn.ModuleList(modules)
-    exempt = {
-        parameter
-        for module in everything.modules()
-        for name, parameter in module.named_parameters(recurse=False)
-        if (not regularize_bn and _is_norm_layer(module))
-        or (not regularize_bias and "bias" in name.split("_"))
-    }
-    groups: ParameterGroups = [
-        {"params": [p for p in everything.parameters() if p not in exempt]},
-        {"params": [p for p in everything.parameters() if p in exempt], "weight_decay": 0.0},
+register_optimizer("scaled_adam")(ScaledAdam)
+
+
+@register_optimizer("muon")
+def muon(
+    params: ParameterGroups,
+    model: nn.Module,
+    lr: Rate,
+    weight_decay: Rate = 0.01,
+    momentum: Decay = 0.95,
+    nesterov: bool = True,
+    adjust_lr_fn: Literal["original", "match_rms_adamw"] = "match_rms_adamw",
+    adamw_lr: Rate | None = None,
+    betas: tuple[Decay, Decay] = (0.9, 0.95),
+) -> Optimizer:
+    """torch's Muon for the hidden matrices, and AdamW for the rest."""
+    if not hasattr(torch.optim, "Muon"):
+        raise ValueError(f"muon needs torch 2.9, and this is {torch.__version__}. Choose adamw.")
+    hidden = _hidden_matrices(model)
+
+    def groups(*, of_muon: bool) -> ParameterGroups:
+        split = [
+            x | {"params": [p for p in x["params"] if (p in hidden) == of_muon]} for x in params
+        ]
+        return [group for group in split if group["params"]]
+
+    if not (matrices := groups(of_muon=True)):
+        raise ValueError(
+            "muon is for hidden weight matrices, and this model has none. Choose adamw."
+        )
+    optimizers: list[Optimizer] = [
+        torch.optim.Muon(matrices, lr, weight_decay, momentum, nesterov, adjust_lr_fn=adjust_lr_fn)
     ]
-    return [group for group in groups if group["params"]]
+    if rest := groups(of_muon=False):
+        rate = lr if adamw_lr is None else adamw_lr
+        optimizers.append(
+            adamw(rest, rate, betas, weight_decay=weight_decay, fused=can_fuse(model))
+        )
+    return OptimizerList(optimizers)
 
 
-def _is_norm_layer(module: nn.Module) -> bool:
-    # Model libraries write their own, such as LlamaRMSNorm, with no common base.
-    return isinstance(module, _NORM_LAYERS) or type(module).__name__.endswith("Norm")
-
-
-OPTIMIZERS: dict[str, Callable[..., Optimizer]] = {
-    "sgd": sgd,
-    "adamw": adamw,
-    "scaled_adam": ScaledAdam,
-}
+def _hidden_matrices(model: nn.Module) -> set[nn.Parameter]:
+    """Not the embeddings, nor the output layer: the one that the model names, or its last."""
+    matrices = [
+        (module, parameter)
+        for module in model.modules()
+        for name, parameter in module.named_parameters(recurse=False)
+        if "weight" in name and parameter.ndim == 2 and min(parameter.shape) > 1
+    ]
+    embeddings = {p for module, p in matrices if isinstance(module, nn.Embedding | nn.EmbeddingBag)}
+    output = getattr(model, "get_output_embeddings", lambda: None)()
+    if output is None:
+        layers = (x for x in reversed(list(model.modules())) if isinstance(x, _WEIGHTED_LAYERS))
+        output = next(layers, nn.Identity())
+    return {parameter for _, parameter in matrices} - embeddings - set(output.parameters())

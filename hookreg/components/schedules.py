@@ -7,15 +7,17 @@ its length or its peak.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import ClassVar, Literal
+from typing import Annotated, ClassVar, Literal
 
-from pydantic import NonNegativeFloat, NonNegativeInt
+from pydantic import Field, NonNegativeFloat, NonNegativeInt
 
+from hookreg.core.registry import SCHEDULES
 from hookreg.core.state.progress import Progress
 
 
+@SCHEDULES.register("constant")
 @dataclass(kw_only=True)
 class Constant:
     warmup_steps: NonNegativeInt = 0
@@ -31,6 +33,7 @@ class Constant:
         return 1.0
 
 
+@SCHEDULES.register("linear")
 @dataclass(kw_only=True)
 class Linear(Constant):
     end_factor: NonNegativeFloat = 0.0
@@ -47,11 +50,13 @@ class Linear(Constant):
         return 1 - done
 
 
+@SCHEDULES.register("cosine")
 class Cosine(Linear):
     def left(self, done: float) -> float:
         return (1 + math.cos(math.pi * done)) / 2
 
 
+@SCHEDULES.register("multistep")
 @dataclass(kw_only=True)
 class MultiStep(Constant):
     milestones: Sequence[NonNegativeInt]
@@ -63,9 +68,13 @@ class MultiStep(Constant):
         return self.gamma ** sum(now >= milestone for milestone in self.milestones)
 
 
-SCHEDULES: dict[str, Callable[..., Constant]] = {
-    "constant": Constant,
-    "linear": Linear,
-    "cosine": Cosine,
-    "multistep": MultiStep,
-}
+@SCHEDULES.register("wsd")
+@dataclass(kw_only=True)
+class WarmupStableDecay(Linear):
+    decay_fraction: Annotated[float, Field(gt=0, le=1)] = 0.2
+
+    def after_warmup(self, progress: Progress) -> float:
+        assert progress.max_iteration is not None
+        length = max(round(self.decay_fraction * progress.max_iteration), 1)
+        left = min(max((progress.max_iteration - progress.updates) / length, 0.0), 1.0)
+        return self.end_factor + (1 - self.end_factor) * left

@@ -5,7 +5,7 @@ from __future__ import annotations
 import inspect
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -13,10 +13,11 @@ from hydra.errors import InstantiationException
 
 from hookreg.config.imports import locate
 from hookreg.config.nested_names import nested_name, refuse_nested_names
-from hookreg.config.signatures import Options, options_of
+from hookreg.config.signatures import REQUIRED, Options, options_of
 from hookreg.config.values import check_options, convert
 from hookreg.config.versions import instantiate
 from hookreg.core.errors import ConfigError, suggest
+from hookreg.core.registry import REGISTRIES, Components
 
 _HYDRA_KEYS = ("_target_", "_args_", "_partial_", "_recursive_", "_convert_")
 
@@ -26,15 +27,23 @@ class Component:
     key: str
     factory: Callable[..., Any]
     arguments: dict[str, Any]
-    built_in: bool
+    named: bool  # and not given by its import path
+    is_function: bool = False  # that is used as it is, and makes nothing
+
+    @property
+    def built_in(self) -> bool:
+        return self.named and any(self.factory in registry.built_in for registry in REGISTRIES)
 
     def takes(self, name: str) -> bool:
         return _takes(self.factory, name)
 
     def wants(self, name: str) -> bool:
-        """Whether a built-in factory takes this argument and the config leaves it open."""
-        named = options_of(self.factory).named
-        return self.built_in and name in named and self.arguments.get(name) is None
+        """Whether a registered factory takes this argument and the config leaves it open."""
+        options = options_of(self.factory).named
+        return self.named and name in options and self.arguments.get(name) is None
+
+    def needs(self, name: str) -> bool:
+        return self.wants(name) and options_of(self.factory).named[name].default is REQUIRED
 
     def build(self, *positional: Any, **supplied: Any) -> Any:
         with _blaming(self.key, self.factory), self.blaming_nested_names():
@@ -42,6 +51,8 @@ class Component:
             if arguments.pop("_recursive_", True):
                 arguments = {name: self._instantiated(x) for name, x in arguments.items()}
             positional = (*positional, *arguments.pop("_args_", ()))
+            if self.is_function:
+                return partial(self.factory, **arguments) if arguments else self.factory
             return self.factory(*positional, **(arguments | supplied))
 
     def nested_name(self) -> str | None:
@@ -83,30 +94,35 @@ def _blaming(key: str, factory: Callable[..., Any]) -> Iterator[None]:
 def check_component(
     key: str,
     spec: Mapping[str, Any],
-    choices: Mapping[str, Callable[..., Any]],
+    choices: Components,
     *,
     custom: str,
     positional: int = 0,
     optional: Collection[str] = (),
     neighbours: Iterable[str] = (),
+    called_with: Collection[int] = (),
 ) -> Component | None:
     """None for an empty spec.
 
     `custom` is the override that empties it. hookreg supplies the first `positional` arguments, and
-    a built-in's `optional` ones where the config does not.
+    a registered factory's `optional` ones where the config does not. A function that still lacks
+    one of the `called_with` numbers of arguments is the component itself, and not its factory.
     """
     arguments = dict(spec)
     name, target = arguments.get("name"), arguments.pop("_target_", None)
     if target is not None:
         factory = locate(f"{key}._target_", target)
         # It may be the target's own argument, unless it is left over from a built-in option.
-        if name is not None and (str(name) in choices or not _takes(factory, "name")):
+        if name is not None and (str(name) in choices.reserved or not _takes(factory, "name")):
             raise ConfigError(
                 f"{key} has both name={name} and _target_, because Hydra merges mappings. "
                 f"Start from an empty one: {custom} +{key}._target_={target}"
             )
         if name is None:
             arguments.pop("name", None)
+        if (lacking := _lacking(factory, arguments)) in called_with:
+            checked = check_target(key, factory, arguments, positional=lacking)
+            return replace(checked, is_function=True)
         return check_target(key, factory, arguments, positional=positional, neighbours=neighbours)
     if name is None:
         if arguments.keys() - {"name"}:
@@ -118,17 +134,28 @@ def check_component(
     factory = choices[name]
     options = options_of(factory)
     given = dict.fromkeys(optional & options.named.keys()) | arguments
-    supplied = list(options.named)[:positional]
-    unknown = arguments.keys() - options.named.keys()
+    is_function = (lacking := _lacking(factory, arguments)) in called_with
+    supplied = list(options.named)[: lacking if is_function else positional]
+    unknown = set() if options.takes_any else arguments.keys() - options.named.keys()
     for other, rival in choices.items():
-        if unknown and arguments.keys() <= options_of(rival).named.keys():
+        is_option = rival in choices.built_in and factory in choices.built_in
+        if unknown and is_option and arguments.keys() <= options_of(rival).named.keys():
             raise ConfigError(
                 f"{key}.{min(unknown)} is not a valid key: it belongs to {other}, and the name is "
                 f"{name}. To change all the keys with it, use {custom.replace('custom', name)}."
             )
     check_options(key, given, options, supplied=supplied, neighbours=[f"{key}.name", *neighbours])
     arguments = {n: x for n, x in arguments.items() if x is not None or n not in optional}
-    return Component(key, factory, convert_arguments(key, arguments, options), built_in=True)
+    converted = convert_arguments if factory in choices.built_in else _foreign_arguments
+    return Component(key, factory, converted(key, arguments, options), True, is_function)
+
+
+def _lacking(factory: Callable[..., Any], arguments: Mapping[str, Any]) -> int:
+    """How many arguments a function must still be given."""
+    if isinstance(factory, type) or arguments.keys() & {"_partial_", "_args_"}:
+        return 0
+    options = options_of(factory).named.items()
+    return sum(option.default is REQUIRED and name not in arguments for name, option in options)
 
 
 def check_target(
@@ -151,7 +178,7 @@ def check_target(
     arguments |= {name: spec[name] for name in ("_args_", "_recursive_") if name in spec}
     refuse_nested_names(key, factory, arguments)
     arguments = _foreign_arguments(key, arguments, options)
-    return Component(key, factory, arguments, built_in=False)
+    return Component(key, factory, arguments, named=False)
 
 
 def convert_arguments(key: str, arguments: Mapping[str, Any], options: Options) -> dict[str, Any]:

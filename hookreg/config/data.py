@@ -1,135 +1,173 @@
-"""The training and test data that a config names."""
+"""A run's splits: those that were given, and those that the config names or holds out."""
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Iterator, Sized
+from collections.abc import Iterable, Iterator, Mapping, Sized
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 import torch
+from torch.utils.data import DataLoader
 
-from hookreg.components.data.digits import digits
-from hookreg.components.data.image_folder import ImageFolder, image_folder, images_for_testing
+from hookreg.components.data import subsets
+from hookreg.components.data.image_folder import ImageFolder
 from hookreg.components.data.image_splits import find_splits
+from hookreg.components.data.text import TokenBlocks
 from hookreg.config.components import Component, required
+from hookreg.config.datasets import build_dataset, has_only_test_images, is_image_folder, root_of
+from hookreg.config.settings import run_folder
+from hookreg.config.split_specs import SplitSpec, check_set_name
 from hookreg.config.validation import Config
+from hookreg.core import rng
+from hookreg.core.collectives import Collectives
 from hookreg.core.errors import ConfigError
 from hookreg.core.settings import RunConfig
+from hookreg.core.splits import ROLES, Splits, data_name, named_sets
+from hookreg.engine.checkpoints.store import saved_splits
 from hookreg.engine.data import is_dataset, is_indexable
-from hookreg.engine.data.config import DataConfig
+from hookreg.engine.data.config import ValDataConfig
 
 
-def build_data(config: Config, train: Any, test: Any) -> tuple[Any, Any, list[str]]:
-    notices: list[str] = []
-    wants_test = config[RunConfig].TEST_MODEL
-    if train is None:
-        source = required(config.train_data, "DATA.TRAIN.DATASET")
-        has_training_data = not _has_only_test_images(config, source)
-        if has_training_data:
-            train = _dataset(config, source, "train")
-            notices += _notices("TRAIN", train)
-        if test is None and wants_test and config.test_data is not None:
-            test = _test_data(config, config.test_data, train)
-            notices += _notices("TEST", test)
-            if test is None:
-                root = _root(config, config.test_data)
-                notices.append(f"{root} has no test or val folder, so there are no test phases.")
-        if not has_training_data:  # the network still takes its sizes from it
-            train = test
-    test = test if wants_test else None
-    if test is None and config[RunConfig].TEST_ONLY:
-        raise ConfigError("TEST_ONLY needs test data, and TEST_MODEL=true.")
-    for name, data in (("training", train), ("test", test)):
-        if data is not None and not (is_dataset(data) or isinstance(data, Iterable)):
-            raise ConfigError(f"The {name} data must be a Dataset or a loader, not {data!r:.80}.")
-        if isinstance(data, tuple) and all(isinstance(part, torch.Tensor) for part in data):
-            raise ConfigError(
-                f"The {name} data is a tuple of tensors. Pass TensorDataset(*tensors)."
-            )
-        if is_indexable(data) and not (isinstance(data, Sized) and len(data)):
-            raise ConfigError(f"The {name} data is empty, or has no __len__.")
-    return train, test, notices
+def build_data(config: Config, splits: Splits, dist: Collectives, notices: list[str]) -> None:
+    """Fills in `splits`, which holds what was given."""
+    run, specs = config[RunConfig], config.splits
+    fraction = config[ValDataConfig].FRACTION if splits.val is None else None
+    has_training_data = True
 
-
-def _dataset(config: Config, dataset: Component, split: str) -> Any:
-    if not dataset.built_in:
-        data = dataset.build()
-        if dataset.nested_name() and is_indexable(data):
-            with dataset.blaming_nested_names():
-                data[0]
+    def build(name: str, dataset: Component) -> Any:
+        data = build_dataset(config, dataset, name, splits.train)
+        notices.extend(x for x in _notices(specs[name], data) if x not in notices)
         return data
-    if not dataset.wants("root"):
-        return dataset.build(split)
-    return dataset.build(split, root=_required_root(config, dataset))
+
+    if splits.train is None:
+        source = required(specs["train"].dataset, "DATA.TRAIN.DATASET")
+        if has_training_data := not has_only_test_images(config, source):
+            splits.train = build("train", source)
+        if splits.test is None and run.TEST_MODEL and (test := specs["test"].dataset):
+            splits.test = build("test", test)
+            if splits.test is None and not (fraction or specs["val"].dataset or splits.val):
+                root = root_of(config, test)
+                notices.append(f"{root} has no test or val folder, so there are no test phases.")
+        if splits.val is None and not (fraction or specs["val"].dataset):
+            splits.val = (found := _val_folder(config, source, notices)) and build("val", found)
+    if run.TEST_MODEL:
+        if splits.val is None and (val := specs["val"].dataset):
+            splits.val = build("val", val)
+        extra = {name: x.dataset for name, x in specs.items() if name not in ROLES}
+        splits.extra = {name: build(name, x) for name, x in extra.items() if x is not None}
+    if not has_training_data:  # the network still takes its sizes from it
+        splits.train = next(iter(splits.evaluated.values()), None)
+    _check(splits, dist)
+    if fraction and has_training_data:
+        _hold_out(config, splits, fraction, notices)
+    if not run.TEST_MODEL:
+        splits.val = splits.test = None
+    if run.TEST_ONLY and not splits.evaluated:
+        raise ConfigError("TEST_ONLY needs test data, and TEST_MODEL=true.")
+    for role in ROLES:
+        setattr(splits, role, _limited(getattr(splits, role), role, specs[role], dist))
+    splits.extra = {name: _limited(x, name, specs[name], dist) for name, x in splits.extra.items()}
 
 
-def _root(config: Config, dataset: Component) -> Path | None:
-    root: Path | None = dataset.arguments.get("root") or config[DataConfig].ROOT
-    return root
-
-
-def _required_root(config: Config, dataset: Component) -> Path:
-    if (root := _root(config, dataset)) is None:
-        raise ConfigError("DATA.ROOT is required for this data. Add DATA.ROOT=FOLDER.")
-    return root
-
-
-def _is_image_folder(dataset: Component | None) -> bool:
-    return dataset is not None and dataset.built_in and dataset.factory is image_folder
-
-
-def _has_only_test_images(config: Config, train: Component) -> bool:
-    if not (config[RunConfig].TEST_ONLY and _is_image_folder(train)):
-        return False
-    root = _root(config, train)
-    return root is None or find_splits(root).train is None
-
-
-def _test_data(config: Config, dataset: Component, train: Any) -> Any:
-    if not _is_image_folder(dataset):
-        return _dataset(config, dataset, "test")
-    root = _required_root(config, dataset)
-    # A root with no splits is all for testing, unless it may be what is trained on.
-    if isinstance(train, ImageFolder):
-        is_elsewhere = train.folder.resolve() != root.resolve()
-    else:
-        is_elsewhere = not dataset.wants("root") and root != config[DataConfig].ROOT
-    is_asked_for = config[RunConfig].TEST_ONLY and (train is None or not dataset.wants("root"))
-    images = replace(dataset, factory=images_for_testing).build(
-        train, root=root, may_be_all=is_elsewhere or is_asked_for
-    )
-    if images is None and config[RunConfig].TEST_ONLY:
-        raise ConfigError(
-            f"TEST_ONLY needs test data, and {root} has no test or val folder. To test on a folder "
-            "of classes, add +DATA.TEST.DATASET.root=FOLDER."
+def _val_folder(config: Config, train: Component, notices: list[str]) -> Component | None:
+    """Of an image folder that has a test folder too."""
+    run, test = config[RunConfig], config.splits["test"].dataset
+    if run.TEST_ONLY or not (run.TEST_MODEL and is_image_folder(train) and is_image_folder(test)):
+        return None
+    root = root_of(config, train)
+    assert test is not None and root is not None
+    folders = find_splits(root)
+    if folders.val in (None, folders.test):
+        return None
+    if "test" in (saved := saved_splits(run_folder(config))) and "val" not in saved:
+        notices.append(
+            f"{folders.val} is not used, since this run began without it: test phases read "
+            f"{folders.test}. A new run would validate on it."
         )
-    return images
+        return None
+    notices.append(f"Validating on {folders.val}. The test data is read once, at the end.")
+    arguments = test.arguments | {"root": root, "split": "val"}
+    return replace(test, key="DATA.VAL.DATASET", arguments=arguments)
 
 
-def _notices(split: str, data: Any) -> Iterator[str]:
-    if isinstance(data, ImageFolder):
+def _check(splits: Splits, dist: Collectives) -> None:
+    taken = {"train"}
+    for role, sets in (("val", splits.val), ("test", splits.test), ("extra", splits.extra)):
+        if isinstance(sets, Mapping) and not sets and role != "extra":
+            raise ConfigError(f"{role}_data is an empty dict. Leave it out, or name a set in it.")
+        for name in named_sets(sets, role) if sets is not splits.extra else sets:
+            other = {"val": "test", "test": "val"}.get(role)
+            check_set_name(f"{role}_data", name, taken=taken | {other})
+            taken.add(name)
+    for split, data in splits.by_name.items():
+        name = data_name(split)
+        if not (is_dataset(data) or isinstance(data, Iterable)):
+            raise ConfigError(f"The {name} must be a Dataset or a loader, not {data!r:.80}.")
+        if isinstance(data, tuple) and all(isinstance(part, torch.Tensor) for part in data):
+            raise ConfigError(f"The {name} is a tuple of tensors. Pass TensorDataset(*tensors).")
+        if is_indexable(data) and not (isinstance(data, Sized) and len(data)):
+            raise ConfigError(f"The {name} is empty, or has no __len__.")
+        # Of several ranks, one may have none of the data.
+        if isinstance(data, DataLoader) and dist.world_size == 1 and _is_empty(data.dataset):
+            raise ConfigError(f"The {name} is empty.")
+
+
+def _is_empty(dataset: Any) -> bool:
+    return is_indexable(dataset) and isinstance(dataset, Sized) and not len(dataset)
+
+
+def _hold_out(config: Config, splits: Splits, fraction: float, notices: list[str]) -> None:
+    if not is_indexable(splits.train):
+        raise ConfigError(
+            "DATA.VAL.FRACTION needs a training Dataset that has a length, and this is a "
+            f"{type(splits.train).__name__}. Give DATA.VAL.DATASET or val_data instead."
+        )
+    seed = rng.derive_seed(config[RunConfig].SEED_VALUE, "val")
+    splits.train, held = subsets.hold_out(splits.train, fraction, seed)
+    if config[RunConfig].TEST_MODEL:
+        splits.val = subsets.without_augmentation(held, _test_transforms(config, splits))
+        if subsets.is_random(splits.val):
+            notices.append(
+                "DATA.VAL.FRACTION: the dataset draws random numbers outside its `transform`, so "
+                "the held-out samples may still be augmented. To avoid that, give DATA.VAL.DATASET."
+            )
+
+
+def _test_transforms(config: Config, splits: Splits) -> dict[str, Any]:
+    if sets := named_sets(splits.test, "test"):
+        return subsets.transforms_of(next(iter(sets.values())))
+    test = config.splits["test"].dataset
+    if test is None or not is_image_folder(test) or test.arguments.get("transform") is None:
+        return {}
+    # With no test folder, nothing has built it.
+    return dict(
+        replace(test, factory=dict, arguments={"transform": test.arguments["transform"]}).build()
+    )
+
+
+def _limited(data: Any, name: str, spec: SplitSpec, dist: Collectives) -> Any:
+    if spec.limit <= 0 or data is None:
+        return data
+    if name in ("val", "test") and (sets := named_sets(data, name)).get(name) is not data:
+        return {key: _limited(each, "", spec, dist) for key, each in sets.items()}
+    return (
+        subsets.limited(data, spec.limit, dist.rank, dist.world_size) if is_dataset(data) else data
+    )
+
+
+def _notices(spec: SplitSpec, data: Any) -> Iterator[str]:
+    if isinstance(data, ImageFolder | TokenBlocks):
         yield from data.notices
     elif data is not None and not is_dataset(data):
-        keys = [f"DATA.{split}.BATCHSIZE_PER_REPLICA", "DATA.NUM_DATALOADER_WORKERS"]
-        keys += ["DATA.TRAIN.DROP_LAST"] if split == "TRAIN" else []
+        keys = [f"{spec.key}.BATCHSIZE_PER_REPLICA", "DATA.NUM_DATALOADER_WORKERS"]
+        keys += ["DATA.TRAIN.DROP_LAST"] * (spec.key == "DATA.TRAIN")
+        given = {
+            "DATA_LIMIT": spec.limit > 0,
+            "COLLATE_FUNCTION": spec.collate,
+            "SAMPLER": spec.sampler,
+        }
+        keys += [f"{spec.key}.{name}" for name, is_set in given.items() if is_set]
         yield (
-            f"{', '.join(keys)}: no effect on DATA.{split}.DATASET, because it gives a loader "
+            f"{', '.join(keys)}: no effect on {spec.key}.DATASET, because it gives a loader "
             f"({type(data).__name__}), which makes its own batches."
         )
-
-
-def inherited_meters(config: Config, given: Collection[str], built: Collection[str]) -> list[str]:
-    """A notice if the default data's meter is left over in a task that may not classify at all."""
-    has_own_task = "task_class" in given or config[RunConfig].TASK is not None
-    is_all_given = has_own_task and "model" in given and "train_data" in given
-    is_default_data = config.train_data is not None and config.train_data.factory is digits
-    is_default_meter = config.tree["METERS"].get("top1") == {"name": "accuracy", "topk": 1}
-    is_inherited = (
-        is_default_data and is_default_meter and "meters" not in given and "top1" in built
-    )
-    notice = (
-        "The meter top1, an accuracy, comes from the default DATA=digits and may not fit your "
-        "task. Pass meters= to build_task, or set METERS.top1=null."
-    )
-    return [notice] if is_all_given and is_inherited else []

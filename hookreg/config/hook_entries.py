@@ -97,7 +97,7 @@ def _check_entry(name: str, entries: Mapping[str, Any], values: Mapping[str, Any
         as_names(convert(f"{key}.{side}", spec.get(side, []), list[str] | str))
         for side in ("before", "after")
     )
-    component = Component(key, hook_class, arguments, built_in=False)
+    component = Component(key, hook_class, arguments, named=False)
     return HookEntry(name, enabled, reason, component, before, after)
 
 

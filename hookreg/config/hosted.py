@@ -9,19 +9,21 @@ from omegaconf import DictConfig
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
-from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from hookreg.config.build import build_hooks, check_given
 from hookreg.config.composition import compose
 from hookreg.config.hook_entries import with_passed
 from hookreg.config.notices import inactive_keys
+from hookreg.config.optimization import as_one
 from hookreg.config.settings import read_settings
 from hookreg.config.validation import validate
 from hookreg.core.collectives import Collectives, GroupCollectives
 from hookreg.core.errors import ConfigError
 from hookreg.core.hook import Hook
 from hookreg.core.modules import unwrap
-from hookreg.core.state.optimization import OptimizerConfig
+from hookreg.core.schedulers import plateaus
+from hookreg.core.splits import Splits
+from hookreg.core.state.optimization import Optimization, OptimizerConfig
 from hookreg.core.task import Task
 from hookreg.diagnose.hosted import HostedTask
 from hookreg.engine.parallel.group import world_size
@@ -42,10 +44,11 @@ def hosted_task(
 ) -> tuple[Task, list[Hook]]:
     """Nothing is built, moved or seeded."""
     host = task_class.host.name
-    check_given(model, None, optimizer, scheduler)
+    check_given(model, None, optimizer)
+    optimizer, scheduler = as_one(optimizer, scheduler)
     if not (isinstance(model, nn.Module) and isinstance(optimizer, Optimizer)):
         raise ConfigError(f"{host} takes an nn.Module, and then its torch optimizer.")
-    if isinstance(scheduler, ReduceLROnPlateau):
+    if plateaus(scheduler):
         raise ConfigError("ReduceLROnPlateau follows a metric of yours. Step it in your loop.")
     is_replicated = any(isinstance(part, DistributedDataParallel) for part in model.modules())
     if world_size() > 1 and not is_replicated:
@@ -53,17 +56,16 @@ def hosted_task(
     device = next(model.parameters(), optimizer.param_groups[0]["params"][0]).device
     config = validate(cfg, device=device)
     configured = build_hooks(config)
+    settings = OptimizerConfig()  # its keys are the loop's business
     given = ["model", "loss", "optimizer", "train_data", "a training loader"]
+    optimization = Optimization(settings, optimizer, scheduler, switches_modes=False)
     task = task_class(
         model=model,
         base_model=unwrap(model),
         loss=_in_the_hosts_hands,
-        optimizer=optimizer,
-        scheduler=scheduler,
-        lr_factor=None,
+        optimization=optimization,
         meters={},
-        train_data=None,
-        test_data=None,
+        splits=Splits(),
         device=device,
         settings=read_settings(config, untrained=False, host=task_class.host),
         config=config.tree,
@@ -72,7 +74,7 @@ def hosted_task(
         built={"given": ["model"], "sizes": {}, "host": host},
         notices=[
             *config.notices,
-            *inactive_keys(config, given, device, has_test_data=False, host=host),
+            *inactive_keys(config, given, device, Splits(), optimization, task_class, host),
         ],
     )
     task.run_state.progress.max_iteration = config[OptimizerConfig].max_iterations

@@ -6,14 +6,16 @@ import hashlib
 import importlib
 import importlib.util
 import sys
+from collections.abc import Iterable
 from importlib.metadata import entry_points
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from hookreg.config.values import convert
 from hookreg.core.errors import ConfigError, did_you_mean
 from hookreg.core.hook import Hook
-from hookreg.core.registry import REGISTERED, register_hook
+from hookreg.core.registry import OPEN_TO_USERS, REGISTERED, REGISTRIES, register_hook
 
 
 def import_entry(entry: str) -> None:
@@ -72,18 +74,33 @@ def _is_found_as(name: str, path: Path) -> bool:
 def load_entry_points() -> list[str]:
     """Returns a notice for each that fails: one broken package should not stop every run."""
     notices = []
-    for entry in entry_points(group="hookreg.hooks"):
-        try:
-            loaded = entry.load()
-        except ConfigError:
-            raise
-        except Exception as error:
-            notices.append(f"The installed hook {entry.name} ({entry.value}) failed: {error!r}")
-            continue
-        is_hook = isinstance(loaded, type) and issubclass(loaded, Hook)
-        if is_hook and loaded not in REGISTERED.values():
-            register_hook(entry.name)(loaded)
+    installed = entry_points()
+    for registry in OPEN_TO_USERS:
+        for entry in installed.select(group=f"hookreg.{registry.kinds}"):
+            try:
+                loaded = entry.load()
+            except ConfigError:
+                raise
+            except Exception as error:
+                what = f"{registry.kind} {entry.name} ({entry.value})"
+                notices.append(f"The installed {what} failed: {error!r}")
+                continue
+            if not callable(loaded) or loaded in registry.values():  # a module registers its own
+                continue
+            if registry is not REGISTERED:
+                registry.register(entry.name)(loaded)
+            elif isinstance(loaded, type) and issubclass(loaded, Hook):
+                register_hook(entry.name)(loaded)
     return notices
+
+
+def describe_registered(imports: Iterable[str]) -> str:
+    """For --help."""
+    for entry in convert("IMPORTS", list(imports), list[str]):
+        import_entry(entry)
+    notices = load_entry_points()
+    lines = [f"{registry.kinds}: {', '.join(sorted(registry))}" for registry in REGISTRIES]
+    return "\n".join([*lines, *notices]).replace("$", "$$")  # Hydra reads it as a template
 
 
 def locate(key: str, path: object) -> Any:

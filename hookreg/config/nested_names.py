@@ -1,4 +1,4 @@
-"""A built-in's `{name: ...}` among a target's arguments, where it is only a mapping."""
+"""A registered `{name: ...}` among a target's arguments, where it is only a mapping."""
 
 from __future__ import annotations
 
@@ -6,12 +6,9 @@ import re
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-from hookreg.components.data import DATASETS
-from hookreg.components.losses import LOSSES
-from hookreg.components.meters import METERS
-from hookreg.components.networks import NETWORKS
 from hookreg.config.signatures import options_of
 from hookreg.core.errors import ConfigError
+from hookreg.core.registry import DATASETS, LOSSES, METERS, MODELS
 
 
 def refuse_nested_names(key: str, factory: Callable[..., Any], spec: Mapping[str, Any]) -> None:
@@ -38,10 +35,10 @@ def _problems(key: str, value: Any) -> Iterator[str]:
     if not isinstance(value, Mapping):
         return
     name = str(value.get("name"))
-    factory = {**DATASETS, **NETWORKS, **LOSSES, **METERS}.get(name)
+    factory = {**DATASETS, **MODELS, **LOSSES, **METERS}.get(name)
     if factory is not None and "_target_" not in value:
-        split = ", split: train" if name in DATASETS else ""
-        package = "hookreg.components.data" if name in DATASETS else factory.__module__
+        split = ", split: train" if "split" in options_of(factory).named else ""
+        package = "hookreg.components.data" if factory in DATASETS.built_in else factory.__module__
         yield (
             f"{key}: among a target's arguments, {{name: {name}}} is only a mapping, and nothing "
             f"is built from it. Write {{_target_: {package}.{factory.__name__}{split}}}."

@@ -10,18 +10,25 @@ from typing import Any
 import torch
 from omegaconf import OmegaConf
 
+from hookreg.components.tasks import Detection, OwnLoss
 from hookreg.config.schema import default_tree
 from hookreg.config.search_path import CONF
 from hookreg.config.self_supervised import is_self_supervised, label_meters
 from hookreg.config.settings import in_sweep
 from hookreg.config.validation import Config
+from hookreg.core import schedulers
 from hookreg.core.hook import switches_of
 from hookreg.core.keys import leaves
 from hookreg.core.registry import REGISTERED
 from hookreg.core.settings import RunConfig
-from hookreg.core.state.optimization import OptimizerConfig
+from hookreg.core.splits import ROLES, Splits
+from hookreg.core.state.optimization import Optimization, OptimizerConfig
+from hookreg.core.task import Task
 from hookreg.engine.checkpoints.store import CheckpointConfig
 from hookreg.engine.parallel.group import DistributedConfig, world_size
+
+Reasons = Iterator[tuple[list[str], str]]  # prefixes of keys, and why those have no effect
+_DECAY = ["OPTIMIZER.regularize_bn", "OPTIMIZER.regularize_bias"]
 
 
 def changed_keys(tree: dict[str, Any]) -> dict[str, tuple[Any, Any]]:
@@ -38,8 +45,9 @@ def inactive_keys(
     config: Config,
     given: Collection[str],
     device: torch.device,
-    *,
-    has_test_data: bool,
+    splits: Splits,
+    optimization: Optimization,
+    task_class: type[Task],
     host: str | None = None,
 ) -> list[str]:
     """`given` names the arguments of `build_task` that took the config's place."""
@@ -47,7 +55,11 @@ def inactive_keys(
     notices = []
     if os.environ.get("TORCHELASTIC_MAX_RESTARTS", "0") != "0" and not config[CheckpointConfig].DIR:
         notices.append("Without CHECKPOINT.DIR, a restart by torchrun begins a new run.")
-    reasons = list(_inactive(config, given, device, has_test_data))
+    reasons = [
+        *_replaced(config, given),
+        *_inactive(config, given, device, splits),
+        *_unused_by(config, optimization, task_class),
+    ]
     if host is not None:
         reasons.insert(
             0, (_the_hosts_business(config), f"under {host} that is the loop's business")
@@ -86,11 +98,9 @@ def has_decay(config: Config) -> bool:
     return optimizer is None or optimizer.takes("weight_decay")
 
 
-def _inactive(
-    config: Config, given: Collection[str], device: torch.device, has_test_data: bool
-) -> Iterator[tuple[list[str], str]]:
+def _replaced(config: Config, given: Collection[str]) -> Reasons:
     values = config.values
-    decay = ["OPTIMIZER.regularize_bn", "OPTIMIZER.regularize_bias"]
+    batching = ("BATCHSIZE_PER_REPLICA", "DROP_LAST", "DATA_LIMIT", "COLLATE_FUNCTION", "SAMPLER")
     arguments = [
         f"OPTIMIZER.{n}" for n in config.tree["OPTIMIZER"] if f"OPTIMIZER.{n}" not in values
     ]
@@ -99,17 +109,44 @@ def _inactive(
         "model": ["MODEL.NET"],
         "loss": ["LOSS", *meters],
         "meters": meters,
-        "optimizer": [*arguments, *decay, "OPTIMIZER.lr_schedule"],
+        "optimizer": [
+            *(*arguments, *_DECAY, "OPTIMIZER.lr_schedule"),
+            *("OPTIMIZER.param_groups", "OPTIMIZER.pass_model"),
+        ],
         "scheduler": ["OPTIMIZER.lr_schedule"],
-        "train_data": ["DATA.TRAIN.DATASET", "DATA.TEST.DATASET", "DATA.ROOT"],
+        "train_data": ["DATA.TRAIN.DATASET", "DATA.TEST.DATASET"]
+        + ["DATA.ROOT"] * (len(config.splits) == len(ROLES) and not config.splits["val"].dataset),
+        "val_data": ["DATA.VAL.DATASET", "DATA.VAL.FRACTION"],
         "test_data": ["DATA.TEST.DATASET"],
         "task_class": ["TASK"],
-        "a training loader": ["DATA.TRAIN", "DATA.NUM_DATALOADER_WORKERS", "DATA.MAX_BAD_SAMPLES"],
+        "a training loader": [
+            *(f"DATA.TRAIN.{key}" for key in batching),
+            *("DATA.NUM_DATALOADER_WORKERS", "DATA.MAX_BAD_SAMPLES"),
+        ],
+        "a validation loader": ["DATA.VAL"],
         "a test loader": ["DATA.TEST"],
     }
     for argument, prefixes in replaced_by_argument.items():
         if argument in given:
             yield prefixes, f"build_task was given {argument}"
+
+
+def _unused_by(config: Config, optimization: Optimization, task_class: type[Task]) -> Reasons:
+    own = schedulers.members(optimization.scheduler)
+    if all(schedulers.is_timms(each) or schedulers.plateau_of(each) for each in own):
+        yield ["OPTIMIZER.scheduler_unit"], "it is for one of torch's schedulers that counts steps"
+    if not schedulers.plateaus(optimization.scheduler):
+        yield ["OPTIMIZER.scheduler_metric"], "there is no plateau scheduler"
+    if config[OptimizerConfig].pass_model:
+        yield _DECAY, "with OPTIMIZER.pass_model the factory makes the groups"
+    if task_class.compute_loss in (OwnLoss.compute_loss, Detection.compute_loss):
+        yield ["LOSS"], "this TASK takes the loss from the model"
+
+
+def _inactive(
+    config: Config, given: Collection[str], device: torch.device, splits: Splits
+) -> Reasons:
+    values = config.values
     if "loss" not in given and is_self_supervised(config):
         yield [f"METERS.{name}" for name in label_meters(config)], "this loss gives no class scores"
     else:
@@ -124,15 +161,21 @@ def _inactive(
     if not in_sweep():
         yield ["SWEEP"], "this is no --multirun"
     if not has_decay(config):
-        yield decay, "this optimizer has no weight decay"
-    datasets = [data for data in (config.train_data, config.test_data) if data is not None]
-    if all(data.built_in and not data.wants("root") for data in datasets):
+        yield _DECAY, "this optimizer has no weight decay"
+    datasets = [spec.dataset for spec in config.splits.values() if spec.dataset is not None]
+    if all(data.named and not data.wants("root") for data in datasets):
         yield ["DATA.ROOT"], "no dataset reads it"
     if config[OptimizerConfig].max_iterations is not None:
         yield ["OPTIMIZER.num_epochs"], "OPTIMIZER.max_iterations sets the length of the run"
-    if not has_test_data:
-        keys = ["TEST_EVERY_NUM_EPOCH", "TEST_EVERY_NUM_ITERS", "DATA.TEST.BATCHSIZE_PER_REPLICA"]
+    shaping = ("BATCHSIZE_PER_REPLICA", "DATA_LIMIT", "COLLATE_FUNCTION")
+    if not splits.evaluated:
+        keys = ["TEST_EVERY_NUM_EPOCH", "TEST_EVERY_NUM_ITERS", "DATA.VAL.DATASET", "DATA.EXTRA"]
+        keys += [f"DATA.{role}.{key}" for role in ("VAL", "TEST") for key in shaping]
         yield [*keys, "METERS.model_output_mask"], "there are no test phases"
+    if splits.val is None:
+        yield [f"DATA.VAL.{key}" for key in shaping], "there is no validation data"
+    if splits.test is None:
+        yield [f"DATA.TEST.{key}" for key in shaping[1:]], "there is no test data"
     if values["CHECKPOINT.BEST_METRIC"] is None:
         yield ["CHECKPOINT.BEST_MODE"], "CHECKPOINT.BEST_METRIC is not set"
     if config[RunConfig].TEST_EVERY_NUM_ITERS is not None:

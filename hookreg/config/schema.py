@@ -17,7 +17,7 @@ from hookreg.core.registry import REGISTERED
 from hookreg.core.settings import HooksConfig, RunConfig
 from hookreg.core.state.optimization import AmpConfig, OptimizerConfig
 from hookreg.engine.checkpoints.store import CheckpointConfig
-from hookreg.engine.data.config import DataConfig, TestDataConfig, TrainDataConfig
+from hookreg.engine.data.config import DataConfig, TestDataConfig, TrainDataConfig, ValDataConfig
 from hookreg.engine.parallel.ddp import DdpConfig
 from hookreg.engine.parallel.group import DistributedConfig
 
@@ -55,6 +55,7 @@ SECTIONS: dict[type, str] = {
     DataConfig: "DATA.",
     TrainDataConfig: "DATA.TRAIN.",
     RandomViews: "DATA.TRAIN.VIEWS.",
+    ValDataConfig: "DATA.VAL.",
     TestDataConfig: "DATA.TEST.",
     OptimizerConfig: "OPTIMIZER.",
     AmpConfig: "AMP.",

@@ -23,6 +23,7 @@ from hydra.plugins.search_path_plugin import SearchPathPlugin
 from hookreg.config.empty_files import forget_empty_files
 from hookreg.config.file_source import CONF as CONF
 from hookreg.config.file_source import CONFIG_DIR_PROVIDER, CheckedFiles
+from hookreg.config.imports import describe_registered
 from hookreg.config.inclusion import includes_hookreg
 from hookreg.config.schema import default_tree
 from hookreg.config.versions import register_resolver
@@ -137,6 +138,7 @@ def install() -> None:
     ConfigLoaderImpl._parse_overrides_and_create_caching_repo = _begin_composing  # type: ignore[method-assign, assignment]
     ConfigStore.instance().store("hookreg_defaults", default_tree(), provider="hookreg")
     register_resolver("hookreg.folder", _folder, replace=True)
+    register_resolver("hookreg.registered", describe_registered, replace=True)
 
 
 def _folder(named: object, default: str) -> str:

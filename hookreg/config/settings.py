@@ -17,12 +17,12 @@ from hookreg.core.errors import ConfigError
 from hookreg.core.settings import RUNNER, HooksConfig, Host, RunConfig, Settings
 from hookreg.core.state.optimization import AmpConfig, OptimizerConfig
 from hookreg.engine.checkpoints.store import CheckpointConfig
-from hookreg.engine.data.config import DataConfig, TestDataConfig, TrainDataConfig
+from hookreg.engine.data.config import DataConfig, TrainDataConfig
 from hookreg.engine.parallel.ddp import DdpConfig
 from hookreg.engine.parallel.group import DistributedConfig, world_size
 
 _FOR_THE_RUN = (
-    *(RunConfig, DataConfig, TrainDataConfig, TestDataConfig),
+    *(RunConfig, DataConfig, TrainDataConfig),
     *(OptimizerConfig, AmpConfig, HooksConfig, DdpConfig),
 )
 

@@ -11,24 +11,24 @@ import torch
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
-import hookreg.hooks  # noqa: F401 (registers the built-in hooks)
-from hookreg.components.data import DATASETS
-from hookreg.components.losses import LOSSES
-from hookreg.components.meters import METERS
-from hookreg.components.networks import NETWORKS
-from hookreg.components.optimizers import OPTIMIZERS
-from hookreg.components.schedules import SCHEDULES
+import hookreg.components.built_in  # noqa: F401 (it registers them)
+import hookreg.hooks  # noqa: F401
+from hookreg.components.data.sizes import MEASURES
+from hookreg.components.param_groups import KEY as GROUPS_KEY
+from hookreg.components.param_groups import GroupConfig
 from hookreg.config.components import Component, check_component
 from hookreg.config.empty_files import empty_file_notices
 from hookreg.config.hints import names_in, unknown_key
 from hookreg.config.hook_entries import HookEntry, check_entries
-from hookreg.config.imports import import_entry, load_entry_points
+from hookreg.config.imports import import_entry, load_entry_points, locate
 from hookreg.config.interpolations import check_interpolations
 from hookreg.config.schema import OPEN_SECTIONS, Key, MachineConfig, Section, read_section, schema
 from hookreg.config.signatures import options_of
+from hookreg.config.split_specs import SplitSpec, check_splits
 from hookreg.config.values import convert
 from hookreg.core.errors import ConfigError
 from hookreg.core.keys import leaves, nest, sections
+from hookreg.core.registry import LOSSES, METERS, MODELS, OPTIMIZERS, SCHEDULES
 from hookreg.core.state.progress import POSITION_FIELDS
 from hookreg.engine.parallel.group import DistributedConfig, world_size
 
@@ -40,12 +40,13 @@ class Config:
     tree: dict[str, Any]
     values: dict[str, Any]
     net: Component | None
-    train_data: Component | None
-    test_data: Component | None
+    splits: dict[str, SplitSpec]
     loss: Component | None
     optimizer: Component | None
+    groups: dict[str, GroupConfig]
     schedule: Component | None
     meters: dict[str, Component]
+    meter_splits: dict[str, list[str]]
     hooks: list[HookEntry]
     notices: list[str]
 
@@ -66,22 +67,28 @@ def validate(
     tree = nest(plain)
     for section, entries in extras.items():
         tree[section] = entries | tree.get(section, {})
+    meters, meter_splits = _check_meters(extras["METERS"])
     return Config(
         tree=tree,
         values=values,
         net=check_component(
             "MODEL.NET",
             values["MODEL.NET"],
-            NETWORKS,
+            MODELS,
             custom="MODEL=custom",
-            optional={"input_shape", "num_classes"},
+            optional=MEASURES.keys(),
         ),
-        train_data=_check_dataset("DATA.TRAIN.DATASET", values),
-        test_data=_check_dataset("DATA.TEST.DATASET", values),
+        splits=check_splits(values),
         loss=_check_loss(values["LOSS"]),
         optimizer=_check_optimizer(extras["OPTIMIZER"], keys),
+        groups={
+            name: convert(f"{GROUPS_KEY}.{name}", group, GroupConfig)
+            for name, group in values[GROUPS_KEY].items()
+            if group is not None
+        },
         schedule=_check_schedule(values["OPTIMIZER.lr_schedule"]),
-        meters=_check_meters(extras["METERS"]),
+        meters=meters,
+        meter_splits=meter_splits,
         hooks=check_entries(
             extras["HOOKS"],
             values | {"LOSS.name": None if loss_is_given else values["LOSS"].get("name")},
@@ -172,17 +179,15 @@ def _as_written(value: Any) -> Any:
     return value if type(value) in (type(None), bool, int, float, str) else str(value)
 
 
-def _check_dataset(key: str, values: Mapping[str, Any]) -> Component | None:
-    spec = values[key] or {}
-    is_named = spec.get("_target_") is None
-    return check_component(
-        key, spec, DATASETS, custom="DATA=custom", positional=int(is_named), optional={"root"}
-    )
-
-
 def _check_optimizer(spec: Mapping[str, Any], keys: Mapping[str, Key]) -> Component | None:
     return check_component(
-        "OPTIMIZER", spec, OPTIMIZERS, custom="OPTIMIZER=custom", positional=1, neighbours=keys
+        "OPTIMIZER",
+        spec,
+        OPTIMIZERS,
+        custom="OPTIMIZER=custom",
+        positional=1,
+        optional={"model"},
+        neighbours=keys,
     )
 
 
@@ -203,6 +208,11 @@ def _check_loss(section: Mapping[str, Any]) -> Component | None:
     name = section.get("name")
     if section.get("_target_") is not None or str(name) not in LOSSES:
         return check_component("LOSS", section, LOSSES, custom="LOSS=custom")
+    if LOSSES[str(name)] not in LOSSES.built_in:
+        # The default's options may be left over. A user's may also stand beside the name.
+        own = {key: x for key, x in section.items() if key not in (*LOSSES, "_target_")}
+        own |= convert(f"LOSS.{name}", section.get(str(name), {}), dict[str, Any])
+        return check_component("LOSS", own, LOSSES, custom="LOSS=custom", called_with=[2])
     for other in sorted(section.keys() - {"name", "_target_", *LOSSES}):
         written, _ = next(leaves(section[other], f"LOSS.{other}"))
         valid = (f"LOSS.{name}.{option}" for option in options_of(LOSSES[str(name)]).named)
@@ -211,17 +221,29 @@ def _check_loss(section: Mapping[str, Any]) -> Component | None:
     return check_component(f"LOSS.{name}", options | {"name": name}, LOSSES, custom="LOSS=custom")
 
 
-def _check_meters(section: Mapping[str, Any]) -> dict[str, Component]:
-    meters = {}
+def _check_meters(section: Mapping[str, Any]) -> tuple[dict[str, Component], dict[str, list[str]]]:
+    """The meters, and the splits of those that are not for all."""
+    meters: dict[str, Component] = {}
+    splits: dict[str, list[str]] = {}
     for name, entry in section.items():
         key = f"METERS.{name}"
         check_meter_name(name)
         if isinstance(entry, bool) and entry:
             raise ConfigError(unknown_key(key, (k for k in schema() if k.startswith("METERS."))))
         spec = convert(key, entry or {}, dict[str, Any])
+        if "splits" in spec and not _takes_splits(key, spec):
+            wanted = convert(f"{key}.splits", spec.pop("splits"), list[str] | None)
+            splits |= {} if wanted is None else {name: wanted}
         if meter := check_component(key, spec, METERS, custom=f"'~{key}'"):
             meters[name] = meter
-    return meters
+    return meters, splits
+
+
+def _takes_splits(key: str, spec: Mapping[str, Any]) -> bool:
+    """Then the argument is the meter's own."""
+    target = spec.get("_target_")
+    factory = locate(f"{key}._target_", target) if target else METERS.get(str(spec.get("name")))
+    return factory is not None and "splits" in options_of(factory).named
 
 
 def check_meter_name(name: str) -> None:

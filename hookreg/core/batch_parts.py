@@ -9,7 +9,7 @@ from typing import Any
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
-_TARGET_KEYS = ("target", "targets", "label", "labels", "y")
+TARGET_KEYS = ("target", "targets", "label", "labels", "y")
 
 
 def members(value: Any) -> list[Any]:
@@ -51,7 +51,7 @@ def length(tensor: Tensor | PackedSequence) -> int:
 def target_of(batch: Any) -> Any:
     if isinstance(batch, list | tuple) and not hasattr(batch, "_fields"):
         return batch[1] if len(batch) == 2 else None
-    for key in _TARGET_KEYS:
+    for key in TARGET_KEYS:
         found = batch.get(key) if isinstance(batch, Mapping) else getattr(batch, key, None)
         if found is not None:
             return found

@@ -26,6 +26,7 @@ class Incident:
     _: KW_ONLY
     iteration: int | None = None
     phase: str | None = None
+    split: str | None = None  # of a test phase, unless it is `test`
     train_phase_idx: int | None = None
     rank: int | None = None
     module: str | None = None
@@ -39,12 +40,13 @@ class Incident:
         if self.action not in ACTIONS:
             raise ValueError(f"An incident's action is one of {ACTIONS}, not {self.action!r}.")
 
-    def placed(self, task: object) -> Incident:
+    def placed(self, task: Any) -> Incident:
         """A copy, with the task's place wherever this one names none."""
         place = ("iteration", "phase", "train_phase_idx", "rank")
-        return replace(
-            self, **{key: getattr(task, key) for key in place if getattr(self, key) is None}
-        )
+        found = {key: getattr(task, key) for key in place if getattr(self, key) is None}
+        if self.phase is None and (split := task.run_state.progress.split) != task.phase:
+            found["split"] = split
+        return replace(self, **found)
 
     def record(self) -> dict[str, Any]:
         """The line for incidents.jsonl: only the fields that apply."""
@@ -58,7 +60,7 @@ class Incident:
         if self.train_phase_idx is None or self.train_phase_idx < 0:
             phase = "test phase" if self.phase == "test" else "before training"
         elif self.phase == "test":
-            phase = f"test after train phase {self.train_phase_idx}"
+            phase = f"{self.split or 'test'} after train phase {self.train_phase_idx}"
         else:
             phase = f"train phase {self.train_phase_idx}"
         return f"iteration {self.iteration} ({phase}, rank {self.rank})"

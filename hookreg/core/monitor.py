@@ -5,42 +5,92 @@ from __future__ import annotations
 import math
 from typing import Any, Literal
 
+from hookreg.core import schedulers
 from hookreg.core.errors import ConfigError, suggest
+from hookreg.core.hook import handles
+from hookreg.core.protocols import Meter
+from hookreg.core.registry import REGISTERED
+from hookreg.core.splits import data_name
 from hookreg.core.task import Task
 
 Mode = Literal["auto", "min", "max"]
 
 
+def meters_of(task: Task, split: str) -> tuple[dict[str, Meter], dict[str, Meter]]:
+    """Those that measure the split: the task's own, and the hooks'."""
+    splits = task.run_state.splits
+    return (
+        {
+            n: meter
+            for n, meter in task.meters.items()
+            if splits.covers(splits.meters.get(n), split)
+        },
+        {n: meter for n, (meter, where) in task.hook_meters.items() if splits.covers(where, split)},
+    )
+
+
+def known_metrics(task: Task) -> dict[str, str | None]:
+    """Those of the split that decides, each with its better direction if that is known.
+
+    A meter's name also stands for the entries of its result, as `loss` does for its terms.
+    """
+    splits, traits = task.run_state.splits, task.task_traits
+    known: dict[str, str | None] = {}
+    if traits.evaluates_loss or splits.deciding == "train":
+        known = dict.fromkeys(["loss", *traits.from_loss], "min")
+    own, of_hooks = meters_of(task, splits.deciding)
+    for name, meter in (own | of_hooks).items():
+        higher = getattr(meter, "higher_is_better", None)
+        known[name] = None if higher is None else "max" if higher else "min"
+    return known
+
+
+def _no_such_metric(task: Task, metric: str, key: str) -> str:
+    deciding = data_name(task.run_state.splits.deciding)
+    hint = suggest(metric, known_metrics(task))
+    return f"{key}: there is no metric {metric} on the {deciding}. {hint}"
+
+
+def check_scheduler_metric(task: Task) -> None:
+    metric, key = task.run_state.optimization.config.scheduler_metric, "OPTIMIZER.scheduler_metric"
+    for plateau in schedulers.plateaus(task.scheduler):
+        known = known_metrics(task)
+        if (name := metric if metric in known else metric.partition(".")[0]) not in known:
+            raise ConfigError(_no_such_metric(task, metric, key))
+        if (mode := known[name]) not in (None, plateau.mode) and name == metric:
+            raise ConfigError(
+                f"ReduceLROnPlateau follows {metric}, so with mode='{plateau.mode}' it would cut "
+                f"the rate of a run that improves. Give it mode='{mode}', or set {key}."
+            )
+
+
 class Monitor:
-    """Reads test phases, or train phases in a run that has no others."""
+    """Reads the phases of the split that decides."""
 
     def __init__(self, metric: str, mode: Mode, *, metric_key: str, mode_key: str) -> None:
         self.metric = metric
-        self.mode = mode
+        self.mode: str = mode
         self.best: float | None = None
         self._metric_key = metric_key
         self._mode_key = mode_key
 
     def start(self, task: Task) -> None:
         """Choose the direction, which also finds a misspelt name before training."""
-        if self.mode != "auto":
+        if task.settings.test_only:
             return
-        set_mode = f"set {self._mode_key} to min or max"
-        meters = task.meters | {name: meter for name, (meter, _) in task.hook_meters.items()}
-        if self.metric.partition(".")[0] == "loss":
-            self.mode = "min"
-        elif self.metric not in meters:
-            raise ConfigError(
-                f"{self._metric_key}: there is no metric {self.metric}. "
-                f"{suggest(self.metric, ['loss', *meters])} If a hook logs it, {set_mode}."
-            )
-        elif (higher := getattr(meters[self.metric], "higher_is_better", None)) is not None:
-            self.mode = "max" if higher else "min"
-        else:
-            raise ConfigError(f"The meter {self.metric} has no higher_is_better, so {set_mode}.")
+        known, set_mode = known_metrics(task), f"set {self._mode_key} to min or max"
+        name = self.metric if self.metric in known else self.metric.partition(".")[0]
+        if name not in known and (self.mode == "auto" or not _may_be_logged(task, self.metric)):
+            problem = _no_such_metric(task, self.metric, self._metric_key)
+            raise ConfigError(problem + f" If a hook logs it, {set_mode}." * (self.mode == "auto"))
+        if self.mode == "auto":
+            if (mode := known[name]) is None:
+                raise ConfigError(f"The meter {name} has no higher_is_better, so {set_mode}.")
+            self.mode = mode
 
     def watches(self, task: Task) -> bool:
-        return task.train == (task.test_data is None)
+        state = task.run_state
+        return state.progress.split == state.splits.deciding and not task.settings.test_only
 
     def improved(self, task: Task, min_delta: float = 0.0) -> bool:
         """Whether the phase that just ended is the best so far. NaN and infinity never are."""
@@ -48,8 +98,9 @@ class Monitor:
         metrics = task.dist.gather_objects(task.metrics)[0]
         numbers = {key: x for key, x in metrics.items() if isinstance(x, int | float)}
         if self.metric not in numbers:
+            split = task.run_state.progress.split
             raise ConfigError(
-                f"{self._metric_key}: the {task.phase} phase gave no number called {self.metric}. "
+                f"{self._metric_key}: the {split} phase gave no number called {self.metric}. "
                 f"{suggest(self.metric, numbers)}"
             )
         value = numbers[self.metric]
@@ -65,3 +116,10 @@ class Monitor:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         # The best of another metric says nothing about this one.
         self.best = state["best"] if state.get("metric") == self.metric else None
+
+
+def _may_be_logged(task: Task, metric: str) -> bool:
+    """Without a meter: by the engine, the loss scale, or a hook of the user's on any rank."""
+    users = (hook for hook in task.services.hooks() if type(hook) not in REGISTERED.built_in)
+    is_logged = any(task.dist.gather_objects(any(handles(x, "on_phase_end") for x in users)))
+    return is_logged or metric in ("samples", "loss_scale", "overflows", *task.position)

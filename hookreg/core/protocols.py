@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager
-from typing import Any, Literal, Protocol
+from typing import Any, Protocol
 
 from torch import Tensor
 
@@ -21,7 +21,7 @@ class Meter(Protocol):
 
 
 class Samples(Protocol):
-    """The training or the test data, to be read apart from the loop's pass over it."""
+    """A split's data, to be read apart from the loop's pass over it."""
 
     def __len__(self) -> int: ...
 
@@ -58,8 +58,8 @@ class Services(Protocol):
     def step_rewound(self) -> AbstractContextManager[None]:
         """The model as it was when the open step began. What is run inside leaves no trace."""
 
-    def batch_size(self, split: Literal["train", "test"]) -> int:
+    def batch_size(self, split: str) -> int:
         """On one rank, by the config."""
 
-    def samples(self, split: Literal["train", "test"], *, needed_by: str) -> Samples:
+    def samples(self, split: str, *, needed_by: str) -> Samples:
         """A ConfigError that names `needed_by` if the data cannot be indexed."""

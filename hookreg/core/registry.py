@@ -1,52 +1,137 @@
-"""Hook classes by name."""
+"""Hooks and components by name."""
 
 from __future__ import annotations
 
 import re
 import sys
-from collections.abc import Callable, Mapping
-from types import MappingProxyType
-from typing import TypeVar
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, Generic, TypeVar
 
 from hookreg.core.errors import ConfigError
 from hookreg.core.hook import Hook, check_hook
 
+Entry = TypeVar("Entry")
 HookClass = TypeVar("HookClass", bound=type[Hook])
+Factory = TypeVar("Factory", bound=Callable[..., Any])
 
-_hooks: dict[str, type[Hook]] = {}
-REGISTERED: Mapping[str, type[Hook]] = MappingProxyType(_hooks)
-# Built-in hooks that a user's may be older than. They give up their name for hookreg_<name>.
-YIELDING: set[type[Hook]] = set()
+
+class Registry(Mapping[str, Entry], Generic[Entry]):
+    """A user's entry cannot have a `reserved` name.
+
+    Any other built-in may be younger than the user's, and gives up its name for hookreg_<name>.
+    """
+
+    def __init__(self, kind: str, reserved: str = "") -> None:
+        self.kind = kind
+        self.reserved = frozenset(reserved.split())
+        self.entries: dict[str, Entry] = {}
+        self.built_in: set[Entry] = set()
+
+    def __getitem__(self, name: str) -> Entry:
+        return self.entries[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.entries)
+
+    def __len__(self) -> int:
+        return len(self.entries)
+
+    def register(self, name: str) -> Callable[[Any], Any]:
+        if not isinstance(name, str) or not re.fullmatch(r"[A-Za-z_][\w-]*", name, re.ASCII):
+            raise ConfigError(
+                f"register_{self.kind} takes a name that can be a config key, as in "
+                f'@register_{self.kind}("my_{self.kind}"), not {name!r}.'
+            )
+
+        def add(entry: Any) -> Any:
+            if not callable(entry):
+                raise ConfigError(f"The {self.kind} {name} must be a class or a function.")
+            first = self.entries.get(name, entry)
+            if first is not entry and first in self.built_in and name not in self.reserved:
+                self.entries[f"hookreg_{name}"], first = first, entry
+            # The same origin is a notebook cell run again, or a reloaded module.
+            if _origin(first) != _origin(entry):
+                raise ConfigError(
+                    f"Two {self.kinds} are registered as {name}: {_origin(first)} and "
+                    f"{_origin(entry)}."
+                )
+            self.entries[name] = entry
+            return entry
+
+        return add
+
+    @property
+    def kinds(self) -> str:
+        return self.kind + ("es" if self.kind.endswith("s") else "s")
+
+    def mark_built_in(self) -> None:
+        """All that is registered so far."""
+        self.built_in.update(self.values())
+
+
+def _origin(entry: Any) -> str:
+    module = getattr(entry, "__module__", "")
+    path = f"{module}.{getattr(entry, '__qualname__', type(entry).__name__)}"
+    file = getattr(sys.modules.get(module), "__file__", None)
+    return f"{path} ({file})" if file else path
+
+
+Components = Registry[Callable[..., Any]]
+REGISTERED: Registry[type[Hook]] = Registry(
+    "hook",
+    "anomalous_params check_nan checkpoint dominant_params early_stopping freeze_params grad_clip "
+    "input_skew loss_scale loss_spike metrics progress rank_divergence",
+)
+MODELS = Components("model", "mlp convnet")
+DATASETS = Components("dataset", "digits fashion_mnist image_folder")
+LOSSES = Components("loss", "cross_entropy")
+OPTIMIZERS = Components("optimizer", "sgd adamw scaled_adam")
+METERS = Components("meter", "accuracy")
+# These have built-in entries only.
+SCHEDULES = Components("schedule", "constant linear cosine multistep")
+COLLATE_FUNCTIONS = Components("collate function", "pad list")
+SAMPLERS = Components("sampler", "class_balanced length_buckets")
+TASKS = Components("task")
+
+OPEN_TO_USERS: tuple[Registry[Any], ...] = REGISTERED, MODELS, DATASETS, LOSSES, OPTIMIZERS, METERS
+REGISTRIES = (*OPEN_TO_USERS, SCHEDULES, COLLATE_FUNCTIONS, SAMPLERS, TASKS)
+_hooks = REGISTERED.entries  # tests put it back as it was
 
 
 def register_hook(name: str) -> Callable[[HookClass], HookClass]:
     """Class decorator that lets the config turn a hook on as `HOOKS.<name>`."""
-    if not isinstance(name, str) or not re.fullmatch(r"[A-Za-z_][\w-]*", name, re.ASCII):
-        raise ConfigError(
-            f'register_hook takes a name that can be a config key, as in @register_hook("my_hook"),'
-            f" not {name!r}."
-        )
+    add = REGISTERED.register(name)
 
     def register(hook_class: HookClass) -> HookClass:
         if not (isinstance(hook_class, type) and issubclass(hook_class, Hook)):
             raise ConfigError(f"The hook {name} must be a subclass of hookreg.Hook.")
         check_hook(hook_class)
-        first = _hooks.get(name, hook_class)
-        if first in YIELDING and first is not hook_class:
-            _hooks[f"hookreg_{name}"], first = first, hook_class
-        # The same origin is a notebook cell run again, or a reloaded module.
-        if _origin(first) != _origin(hook_class):
-            raise ConfigError(
-                f"Two hooks are registered as {name}: {_origin(first)} and {_origin(hook_class)}."
-            )
-        hook_class.name = name
-        _hooks[name] = hook_class
+        add(hook_class).name = name
         return hook_class
 
     return register
 
 
-def _origin(hook_class: type[Hook]) -> str:
-    path = f"{hook_class.__module__}.{hook_class.__qualname__}"
-    file = getattr(sys.modules.get(hook_class.__module__), "__file__", None)
-    return f"{path} ({file})" if file else path
+def register_model(name: str) -> Callable[[Factory], Factory]:
+    """Decorates a class or a function, for `MODEL.NET.name`."""
+    return MODELS.register(name)
+
+
+def register_dataset(name: str) -> Callable[[Factory], Factory]:
+    """Decorates a class or a function, for `DATA.<split>.DATASET.name`."""
+    return DATASETS.register(name)
+
+
+def register_loss(name: str) -> Callable[[Factory], Factory]:
+    """Decorates a class, a function that makes a loss, or one that is a loss, for `LOSS.name`."""
+    return LOSSES.register(name)
+
+
+def register_optimizer(name: str) -> Callable[[Factory], Factory]:
+    """Decorates a class or a function that takes the parameters first, for `OPTIMIZER.name`."""
+    return OPTIMIZERS.register(name)
+
+
+def register_meter(name: str) -> Callable[[Factory], Factory]:
+    """Decorates a class or a function, for `METERS.<name to log>.name`."""
+    return METERS.register(name)

@@ -33,6 +33,13 @@ def _numpy_state() -> tuple[Any, ...]:
     return name, torch.from_numpy(np.asarray(words, dtype=np.int64)), *rest
 
 
+def fingerprint() -> int:
+    """It changes with every draw on the host."""
+    _, words, *rest = np.random.get_state()
+    of_torch = torch.get_rng_state().numpy().tobytes()
+    return hash((of_torch, random.getstate(), np.asarray(words).tobytes(), *rest))
+
+
 def set_state(state: RandomState, device: torch.device) -> None:
     """Restore whichever generators `state` holds."""
     torch.set_rng_state(state["cpu"])

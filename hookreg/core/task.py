@@ -6,6 +6,7 @@ import math
 import numbers
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, field
 from operator import attrgetter
 from pathlib import Path
 from typing import Any
@@ -24,14 +25,15 @@ from hookreg.core.protocols import Meter, Services
 from hookreg.core.readings import Readings
 from hookreg.core.sections import Sections
 from hookreg.core.settings import Settings
+from hookreg.core.splits import Splits
 from hookreg.core.state import RunState
 from hookreg.core.state.optimization import (
     AmpConfig,
-    LrFactor,
     NamedParameters,
     Optimization,
     OptimizerConfig,
 )
+from hookreg.core.state.phase import FromLoss
 from hookreg.core.state.progress import POSITION_FIELDS
 from hookreg.core.state.step import Step
 
@@ -42,6 +44,16 @@ def _view(path: str) -> Any:
     """An attribute that is kept by its owner in `run_state`."""
     owner, _, name = (path := f"run_state.{path}").rpartition(".")
     return property(attrgetter(path), lambda task, x: setattr(attrgetter(owner)(task), name, x))
+
+
+class _YieldingView:
+    """The same, for a name that a subclass may have had first. Its own value then hides it."""
+
+    def __init__(self, path: str) -> None:
+        self._get = attrgetter(f"run_state.{path}")
+
+    def __get__(self, task: Task | None, _: object = None) -> Any:
+        return self if task is None else self._get(task)
 
 
 def _plain_scalar(name: str, value: Any) -> int | float | str | None:
@@ -57,6 +69,17 @@ def _plain_scalar(name: str, value: Any) -> int | float | str | None:
     if isinstance(value, numbers.Real):
         return int(value) if isinstance(value, numbers.Integral) else float(value)
     raise ValueError(f"log takes single numbers or text, but {name} is {value!r:.80}.")
+
+
+@dataclass(frozen=True)
+class Traits:
+    """What a built-in task tells the rest of hookreg."""
+
+    collate: str | None = None  # the default
+    meter_splits: Sequence[str] | None = None  # the default, where not all give predictions
+    evaluates_loss: bool = True
+    weight_unit: str | None = None  # what `batch_weight` counts, to log its rate
+    from_loss: FromLoss = field(default_factory=dict)  # metrics that rise with the loss
 
 
 class Task:
@@ -81,6 +104,10 @@ class Task:
     ema_meters: dict[str, Meter] = _view("from_hooks.ema_meters")
     metrics: dict[str, Any] = _view("metrics")
     checkpoint_folder: Path = _view("folder.path")
+    train_data: Any = _view("splits.train")
+    test_data: Any = _view("splits.test")
+    val_data = _YieldingView("splits.val")
+    split = _YieldingView("progress.split")
 
     # Provisional, as is all that docs/hooks.md does not name.
     in_phase: bool = _view("progress.in_phase")
@@ -93,13 +120,14 @@ class Task:
     batches_by_rank: Sequence[int] = _view("step.batches_by_rank")
     unused_here: Sequence[str] = _view("step.unused_here")
     readings: Readings = _view("step.readings")
-    hook_meters: dict[str, tuple[Meter, Sequence[str]]] = _view("from_hooks.meters")
+    hook_meters: dict[str, tuple[Meter, Sequence[str] | None]] = _view("from_hooks.meters")
     meter_filters: list[Callable[[Any], Any]] = _view("from_hooks.meter_filters")
     stop_reason: str | None = _view("from_hooks.stop_reason")
     logged: dict[str, Any] = _view("logged")
     sections: Sections = _view("sections")
     services: Services = _view("services")
     can_rerun_loss = True  # False where a second run of a step has only the value of its loss
+    task_traits = Traits()
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
@@ -114,12 +142,9 @@ class Task:
         model: nn.Module,
         base_model: nn.Module,
         loss: Callable[..., Any],
-        optimizer: torch.optim.Optimizer,
-        scheduler: Any,
-        lr_factor: LrFactor | None,
+        optimization: Optimization,
         meters: Mapping[str, Meter],
-        train_data: Any,
-        test_data: Any,
+        splits: Splits,
         device: torch.device,
         settings: Settings,
         config: dict[str, Any],
@@ -129,17 +154,12 @@ class Task:
         dist: Collectives,
     ) -> None:
         # One attribute, so that plain names such as `step` stay free for subclasses.
-        self.run_state = RunState(
-            Optimization(optimizer, scheduler, lr_factor),
-            Step(Readings(device), []),
-            BatchSizer(base_model),
-        )
+        no_step = Step(Readings(device), [])
+        self.run_state = RunState(optimization, no_step, BatchSizer(base_model), splits)
         self.model = model
         self.base_model = base_model
         self.loss = loss
         self.meters = dict(meters)
-        self.train_data = train_data
-        self.test_data = test_data
         self.device = device
         self.settings = settings
         self.config = config
@@ -161,8 +181,8 @@ class Task:
         """Run the model on a batch."""
         return self.model(batch_part(batch, "input"))
 
-    def compute_loss(self, output: Any, batch: Any) -> Tensor | Mapping[str, Any]:
-        """The mean loss of a batch, or a mapping with it under `loss`."""
+    def compute_loss(self, output: Any, batch: Any) -> Tensor | Mapping[str, Any] | None:
+        """The mean loss of a batch, or a mapping with it under `loss`. An evaluation needs none."""
         loss: Tensor = self.loss(output, batch_part(batch, "target"))
         return loss
 

@@ -203,3 +203,8 @@ class Reducer:
 
     def remove_autograd_hooks(self) -> None:
         self._ddp._remove_autograd_hooks()
+
+
+def last_in_sequence(scheduler: torch.optim.lr_scheduler.SequentialLR) -> tuple[int, Any]:
+    """The step at which its last scheduler takes over, and that one."""
+    return max(scheduler._milestones, default=0), scheduler._schedulers[-1]

@@ -117,6 +117,10 @@ def in_both(first: Counter[int], second: Counter[int]) -> set[int]:
     return common if is_evidence and share > 3 * repeated_share(first) + 0.01 else set()
 
 
+def split_of(task: Task) -> str:
+    return task.run_state.progress.split
+
+
 class DataDetector(Detector):
     """Looks at the first batches of a pass, and at ever fewer of the rest.
 
@@ -139,26 +143,26 @@ class DataDetector(Detector):
 
     def on_start(self, task: Task) -> None:
         self._epochs: list[int] = []
-        # By whether they train: the number of this phase's batch 0, and of the next to look at.
-        self._offsets, self._due = {True: 0, False: 0}, {True: 0, False: 0}
-        self._has_tested = not self.looks_at_test
+        # By split: the number of this phase's batch 0, and of the next to look at.
+        self._offsets, self._due = Counter[str](), Counter[str]()
+        self._tested: set[str] = set()
         self.begin()
 
     def _number(self, task: Task) -> int:
         """Of the batch that has just ended."""
-        return self._offsets[task.train] + task.batches - 1
+        return self._offsets[split_of(task)] + task.batches - 1
 
     def next_look(self, task: Task) -> float:
         if not self._is_watching(task):
             return math.inf
-        unseen = self._due[task.train] - self._number(task) - 1
+        unseen = self._due[split_of(task)] - self._number(task) - 1
         return task.iteration + unseen // max(len(task.step_batches), 1)
 
     def on_step(self, task: Task) -> None:
         if self._is_watching(task):
             number = self._number(task)
-            if number >= self._due[task.train] and not task.last_batch.is_filler:
-                self._due[task.train] = number + 1 + number // self.first_batches * 4
+            if number >= self._due[split_of(task)] and not task.last_batch.is_filler:
+                self._due[split_of(task)] = number + 1 + number // self.first_batches * 4
                 with self.looking(task):
                     batch = Batch(task)
                     if number < _ON_DEVICE or all(x.is_cpu for x in batch.tensors.values()):
@@ -169,19 +173,19 @@ class DataDetector(Detector):
 
     def on_phase_end(self, task: Task) -> None:
         if self._is_watching(task):
-            self._offsets[task.train] += task.batches
-            self._has_tested |= not task.train
+            self._offsets[split_of(task)] += task.batches
+            self._tested.add(split_of(task))
             self.conclude(task)
 
     def _is_watching(self, task: Task) -> bool:
         """The same on all ranks at the end of a phase."""
         if not task.train:
-            return bool(self._epochs) and not self._has_tested
+            return self.looks_at_test and bool(self._epochs) and split_of(task) not in self._tested
         if task.epoch not in self._epochs:
             if len(self._epochs) == self.epochs:
                 return False
             self._epochs.append(task.epoch)
-            self._offsets[True], self._due[True] = 1 - task.batches, 0
+            self._offsets["train"], self._due["train"] = 1 - task.batches, 0
         return True
 
     def load_state_dict(self, state: dict[str, Any]) -> None:

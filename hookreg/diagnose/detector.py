@@ -18,6 +18,7 @@ from hookreg.core.task import Task
 CAUSES = frozenset(
     {"loss_wiring", "no_update", "stuck_parameters", "dead_schedule", "not_learning"}
     | {"unregistered_parameters", "unoptimized_parameters", "input_scale", "sorted_labels"}
+    | {"schedule_length"}
 )
 
 

@@ -57,7 +57,8 @@ def run_forward(task: Task, sample: Any) -> Any:
 
 def run_loss(task: Task, output: Any, sample: Any) -> Tensor:
     with task.autocast(cache_enabled=False):
-        return split_loss(task.compute_loss(output, sample))[0]
+        result = task.compute_loss(output, sample)
+    return torch.zeros(()) if result is None and not task.train else split_loss(result)[0]
 
 
 class _Reads(TorchDispatchMode):

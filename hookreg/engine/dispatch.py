@@ -33,6 +33,7 @@ class Dispatcher:
             ]
             for event in EVENTS
         }
+        self.next_change = math.inf  # the iteration at which `apply_pauses` has work to do
         self.unpause_all()
         local = [hook for hook in self.handling("on_backward") if hook.rank_local]
         self.last_rank_local = local[-1] if local else None
@@ -56,7 +57,7 @@ class Dispatcher:
     def unpause_all(self) -> None:
         self._handlers = dict(self._all_handlers)
         self._paused: dict[int, float] = {}  # by id, since a hook that is a dataclass has no hash
-        self.next_change = math.inf  # the iteration at which `apply_pauses` has work to do
+        self.next_change = math.inf
 
     def apply_pauses(self, iteration: int) -> None:
         """Before a step, so that a hook gets all of a step's events or none."""

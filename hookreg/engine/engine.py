@@ -25,6 +25,7 @@ from hookreg.core.errors import ConfigError, TrainingAborted
 from hookreg.core.hook import Hook
 from hookreg.core.incident import Incident
 from hookreg.core.log import log
+from hookreg.core.monitor import check_scheduler_metric, meters_of
 from hookreg.core.rng import RandomState, set_state
 from hookreg.core.sections import OTHER
 from hookreg.core.state import FromHooks
@@ -124,6 +125,8 @@ class Engine:
         outcome.begin(self.task, self.hooks.plan)
         self.control.incident_log.expect_repeats()
         self._fire("on_start")
+        if not self.task.settings.test_only:
+            check_scheduler_metric(self.task)
         with self.checkpointer.resuming():
             if self.progress.in_phase:
                 self._enter_phase()
@@ -163,7 +166,20 @@ class Engine:
             if self.progress.in_phase:
                 self._enter_phase()
 
+    @contextmanager
+    def testing_best(self) -> Iterator[None]:
+        """For phases after the run's end, which leave no trace in its state."""
+        self.save_if_unsaved()
+        self.optimization.eval()
+        assert self._resources is not None
+        # After an error the weights stay until it has been explained.
+        undo = self._resources.enter_context(ExitStack())
+        undo.enter_context(self.checkpointer.best_swapped_in())
+        yield
+        undo.close()
+
     def finish(self) -> None:
+        self.optimization.eval()
         if (reason := self.control.stop_reason) is not None:
             level = logging.INFO if self.host.owns_run else logging.WARNING
             log.log(level, "Stopped at iteration %d: %s", self.task.iteration, reason)
@@ -213,9 +229,9 @@ class Engine:
 
     # A phase.
 
-    def begin_phase(self, *, train: bool = True, epoch: int | None = None) -> None:
+    def begin_phase(self, split: str = "train", epoch: int | None = None) -> None:
         epoch = self.progress.train_phase_idx + 1 if epoch is None else epoch
-        self.progress.begin_phase(train=train, epoch=epoch)
+        self.progress.begin_phase(split, epoch)
         self._enter_phase()
         self.control.sync()  # for what hooks have just asked
         self.control.raise_if_aborted()
@@ -227,14 +243,17 @@ class Engine:
         if self._save_config is not None and self.parallelism.is_primary:
             self._save_config(task, self.checkpointer.resumed_config)
         self._save_config = None
-        of_hooks = {n: meter for n, (meter, when) in task.hook_meters.items() if task.phase in when}
+        own, of_hooks = meters_of(task, self.progress.split)
         if clashes := of_hooks.keys() & task.meters.keys():
             raise ConfigError(f"A hook logs {min(clashes)}. Give your meter another name.")
-        self.parallelism.prepare_meters(task.meters | of_hooks)
-        self.state.phase = Phase(task.meters | of_hooks)
+        self.parallelism.prepare_meters(own | of_hooks)
+        self.state.phase = Phase(own, of_hooks)
         self.checkpointer.can_save = False
         self.hooks.unpause_all()
-        if not task.train:
+        if task.train:
+            self.optimization.train()
+        else:
+            self.optimization.eval()
             self.state.phase.enter_eval(task.root_modules(), task.device)
         self._fire_between_phases("on_phase_start")
         self._survey_model()
@@ -264,11 +283,14 @@ class Engine:
         with state.sections.inside("the meters"):
             totals = add_up(parallelism.gather(state.phase.totals()))
             parallelism.combine_meters(state.phase.meters)
-            state.metrics = task.position | state.phase.results(totals)
-        if task.train == (task.test_data is None):
-            self.optimization.step_plateau_scheduler(state.metrics["loss"])
+            results = state.phase.results(totals, task.task_traits.from_loss)
+        split = self.progress.split
+        if split == state.splits.deciding and not task.settings.test_only:
+            self.optimization.after_metrics(results, self.progress)
+        source = {"split": split} | ({"checkpoint": state.loaded} if state.loaded else {})
         # One dict for the length of this event: what hooks log now is among the phase's results.
-        state.logged = state.metrics = state.metrics | state.logged
+        state.logged = task.position | source | results | state.logged
+        state.metrics = state.latest[split] = state.logged
         self.checkpointer.can_save = can_save
         self._fire_between_phases("on_phase_end")
         state.logged = {}
@@ -335,14 +357,15 @@ class Engine:
         self._fire("on_forward")
         self.state.sections.enter("loss")
 
-    def after_loss(self, loss: Tensor, divided_by: int = 1) -> None:
+    def after_loss(self, loss: Tensor | None, divided_by: int = 1) -> None:
         task, step, sections = self.task, self.state.step, self.state.sections
         batch = step.last_batch
-        loss = loss if divided_by == 1 else loss * divided_by
-        step.record_loss(loss)
-        if task.meters and not (batch.is_filler or step.vetoes):
+        if loss is not None:
+            loss = loss if divided_by == 1 else loss * divided_by
+            step.record_loss(loss)
+        if (meters := self.state.phase.own_meters) and not (batch.is_filler or step.vetoes):
             sections.enter("meters")
-            task.update_meters(task.meters, batch.model_output, batch.target)
+            task.update_meters(meters, batch.model_output, batch.target)
         sections.enter(OTHER)
         recorded, parts = batch.loss, len(batch.loss_parts)
         batch.loss_with_graph = loss
@@ -403,7 +426,7 @@ class Engine:
             state.sections.enter("optimizer")
             self.optimization.step(evaluate and self._closure(step, evaluate))
             self.hooks.fire("on_update")
-            self.optimization.step_scheduler()
+            self.optimization.after_update(self.progress)
         elif self.buffers.change_in_eval_mode:  # a test must teach the model nothing
             self.buffers.restore()
         if commits:

@@ -126,7 +126,7 @@ class FailureHandler:
     def _explain(self, crash: Crash) -> Incident:
         task, batch = self.task, crash.batch
         crash.cause_from_guard = self.control.stop_incident()
-        if feed := self.feeds.get(task.phase):
+        if feed := self.feeds.get(task.run_state.progress.split):
             crash.readers = feed.readers.busy()
             try:
                 if batch is None:
@@ -138,7 +138,7 @@ class FailureHandler:
         with task.sections.inside("explaining a crash"):
             incident = explain_crash(crash)
         if crash.is_reproduced and task.config["HOOKS"]["NAN"]["MAX_DUMPS"]:
-            step = f"{task.iteration}" if task.train else f"{task.iteration}-test{task.batches}"
+            step = task.run_state.progress.step_name
             rank = f"-rank{task.rank}" * self.parallelism.is_distributed
             folder = task.checkpoint_folder / "incidents" / f"{step}-exception{rank}"
             try:

@@ -6,12 +6,12 @@ import math
 from collections.abc import Mapping
 from contextlib import closing
 from functools import partial
+from typing import Any
 
 import torch
-from torch import Tensor
 
 from hookreg.core import rng
-from hookreg.core.batch import LastBatch, map_tensors, own_copy, to_device
+from hookreg.core.batch import LastBatch, map_tensors, own_copy
 from hookreg.core.batch_size import loader_sizes
 from hookreg.core.log import log
 from hookreg.core.losses import split_loss
@@ -20,6 +20,7 @@ from hookreg.core.state.optimization import OptimizerConfig
 from hookreg.core.task import Task
 from hookreg.engine.data.bad_samples import BadSamples
 from hookreg.engine.data.feed import Feed
+from hookreg.engine.data.preparing import prepare_batch
 from hookreg.engine.engine import Engine, Rollback
 from hookreg.engine.parallel.ddp import DdpConfig
 from hookreg.engine.parallel.flags import LoaderFailed
@@ -50,7 +51,7 @@ class Runner:
         engine.start()
         while self.task.in_phase or self._begin_phase():
             try:
-                self._run_phase(self.feeds[self.task.phase])
+                self._run_phase(self.feeds[engine.progress.split])
             except Rollback as rollback:
                 engine.roll_back(rollback.incident)
             except LoaderFailed:
@@ -60,7 +61,16 @@ class Runner:
             engine.safe_point()
         if not engine.has_run_a_phase and self.control.stop_reason is None:
             log.info("This run is finished already. To train on, raise its length.")
+        if self.plan.final:
+            self._run_final_test()
         engine.finish()
+
+    def _run_final_test(self) -> None:
+        with self.engine.testing_best():
+            for split in self.plan.final:
+                self.engine.begin_phase(split)
+                self._run_phase(self.feeds[split])
+                self.engine.safe_point()
 
     def _run_phase(self, feed: Feed) -> None:
         engine, task = self.engine, self.task
@@ -98,21 +108,19 @@ class Runner:
         for batch in batches:
             task.sections.enter("data")
             engine.state.step.last_batch, batch.on_host = batch, batch.sample
-            if task.device != rng.CPU:
-                batch.sample = to_device(batch.sample, task.device)
-            batch.sample = task.prepare(batch)
-            batch.target = task.batch_target(batch.sample)
+            prepare_batch(task, batch)
             batch.random = rng.torch_state(task.device)
             loss = self._forward(batch)
             engine.after_loss(loss)
-            if task.train:
+            if loss is not None and task.train:
                 engine.backward(loss)
             if batch is batches[-1]:
                 engine.end_step(evaluate=self._evaluate)
                 feed.advance(batches)
             engine.end_batch()
 
-    def _forward(self, batch: LastBatch) -> Tensor:
+    def _forward(self, batch: LastBatch) -> Any:
+        """The loss. An evaluation may have none."""
         engine, task = self.engine, self.task
         # A batch that is run many times must be whole each time, whatever the model does to it.
         whole = partial(map_tensors, torch.clone) if self._evaluate else own_copy
@@ -132,6 +140,8 @@ class Runner:
                 if not task.services.step_is_vetoed():
                     raise
                 return torch.tensor(math.nan)
+            if result is None and not task.train:
+                return None
             loss, batch.loss_parts = split_loss(result)
         return loss
 
@@ -151,15 +161,15 @@ class Runner:
     def _begin_phase(self) -> bool:
         """False when there is none left."""
         try:
-            phase = self.plan.next_phase() if self.control.stop_reason is None else None
+            split = self.plan.next_split(is_stopping=self.control.stop_reason is not None)
         except Exception:
             # The signal may have killed the loader's workers.
             if self.signals.received and not self.engine.parallelism.is_distributed:
                 self.engine.safe_point()
             raise
-        if phase is not None:
-            self.engine.begin_phase(train=phase == "train", epoch=self.feeds["train"].epoch)
-        return phase is not None
+        if split is not None:
+            self.engine.begin_phase(split, self.feeds["train"].epoch)
+        return split is not None
 
     def _is_interrupted(self) -> bool:
         if self.task.train:

@@ -46,7 +46,10 @@ def record(
     task: Task, *, error: BaseException | None = None, stop_reason: str | None = None
 ) -> None:
     if _is_recorded(task):
-        position = {"iteration": task.iteration, "metrics": task.metrics}
+        state = task.run_state
+        position = {"iteration": task.iteration, "metrics": state.result}
+        if state.splits.val is not None:
+            position["val"] = state.latest.get(state.splits.deciding, {})
         _write(task.checkpoint_folder / FILE, _describe(error, stop_reason) | position)
 
 

@@ -1,6 +1,7 @@
 """Which phase comes next, and when one ends.
 
 A train phase lasts to the end of the pass over the data, or to the next test by iterations.
+A test is a round of phases, one for each of the sets that are evaluated during training.
 """
 
 from __future__ import annotations
@@ -25,8 +26,10 @@ class Plan:
         self.feed = feed
         self.length, self.tests = task.settings[OptimizerConfig], task.settings[RunConfig]
         self._first_layout: str | None = feed.layout()
-        self._has_tests = task.test_data is not None
-        self._test_only_pending = task.settings.test_only
+        splits = task.run_state.splits
+        self._round = splits.periodic
+        self.final = [] if self.tests.TEST_ONLY else splits.final
+        self._only_tested = iter([*splits.final, *splits.extra] if splits.final else self._round)
 
     def count_iterations(self) -> int | None:
         """Counted from the present position, so it holds after a change of batch size too."""
@@ -48,23 +51,33 @@ class Plan:
         whole, rest = (math.ceil(batches / length.accumulate_steps) for batches in (whole, rest))
         return self.task.iteration + rest + whole * (length.num_epochs - feed.epoch - 1)
 
-    def next_phase(self) -> str | None:
+    def next_split(self, *, is_stopping: bool) -> str | None:
+        """Of the next phase. A run that is asked to stop still finishes its round."""
         if self.tests.TEST_ONLY:
-            pending, self._test_only_pending = self._test_only_pending, False
-            return "test" if pending else None
-        untested = self._has_tests and self.task.train and self.task.phase_idx >= 0
-        if untested and self._test_is_due():
-            return "test"
+            return None if is_stopping else next(self._only_tested, None)
+        progress = self.task.run_state.progress
+        if progress.split in self._round[:-1]:
+            return self._round[self._round.index(progress.split) + 1]
+        if is_stopping:
+            return None
+        untested = self._round[0] if self._round and progress.train else None
+        if untested and progress.phase_idx >= 0 and self._test_is_due():
+            return untested
         if self._training_remains():
             self._warn_of_new_length()
             return "train"
-        return "test" if untested else None
+        return untested if progress.phase_idx >= 0 else None
 
     def end_epoch(self, feed: Feed) -> None:
         if not any(self.gather(feed.position)):
             hint = " An iterator serves for one pass only." if feed.epoch else ""
             raise ConfigError(f"The {feed.name} gave no batch in pass {feed.epoch}.{hint}")
+        self._next_epoch(feed)
+
+    def _next_epoch(self, feed: Feed) -> None:
         feed.next_epoch()
+        if feed is self.feed:
+            self.task.run_state.optimization.after_epoch(feed.epoch)
 
     def _warn_of_new_length(self) -> None:
         """Once. A loader's number of batches may differ by design, as under bucketing."""
@@ -86,7 +99,7 @@ class Plan:
 
     def _at_test_iteration(self) -> bool:
         every = self.tests.TEST_EVERY_NUM_ITERS
-        return self._has_tests and every is not None and self.task.iteration % every == 0
+        return bool(self._round) and every is not None and self.task.iteration % every == 0
 
     def _is_long_enough(self) -> bool:
         if self.length.max_iterations is not None:
@@ -98,7 +111,7 @@ class Plan:
         if not self._is_long_enough() and any(self.gather(self.feed.position)):
             has_more = self._deciding(self.gather(self.feed.has_more()))
             if not has_more:
-                self.feed.next_epoch()
+                self._next_epoch(self.feed)
         return not self._is_long_enough()
 
     def _deciding(self, by_rank: Sequence[int]) -> int:

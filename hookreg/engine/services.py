@@ -6,7 +6,6 @@ import math
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import Literal
 
 from hookreg.core.buffers import BufferSnapshot
 from hookreg.core.hook import Hook
@@ -16,7 +15,6 @@ from hookreg.core.task import Task
 from hookreg.engine.checkpoints.checkpointer import Checkpointer
 from hookreg.engine.control import Control
 from hookreg.engine.data.indexed import IndexedSamples
-from hookreg.engine.data.sampling import Loading
 from hookreg.engine.dispatch import Dispatcher
 from hookreg.engine.rewind import rewound
 
@@ -63,8 +61,8 @@ class HookServices:
             self.buffers.take()
         return rewound(self.task, self.buffers)
 
-    def batch_size(self, split: Literal["train", "test"]) -> int:
-        return Loading.of(self.task, train=split == "train").batch_size
+    def batch_size(self, split: str) -> int:
+        return self.task.run_state.splits.batching_of(split).batch_size
 
-    def samples(self, split: Literal["train", "test"], *, needed_by: str) -> Samples:
+    def samples(self, split: str, *, needed_by: str) -> Samples:
         return IndexedSamples(self.task, split, needed_by)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import base64
 import io
 from collections.abc import Mapping, Sequence
+from itertools import cycle
 from typing import Any
 
 import matplotlib
@@ -15,7 +16,8 @@ from matplotlib.ticker import EngFormatter, MaxNLocator, NullLocator
 from hookreg.report.records import Series
 
 BINS = 500
-_PHASE_COLOURS = {"train": "#2563a8", "test": "#1a8a5a"}
+_SPLIT_COLOURS = {"train": "#2563a8", "test": "#1a8a5a", "val": "#c2457a"}
+_PALETTE = ("#17a2b8", "#8c564b", "#7f7f2a", "#5c6570", "#d98cb3", "#6a5acd", "#111111")
 _ACTION_COLOURS = {"warn": "#c9a227", "skip": "#e07b1a", "rollback": "#8a4fbf", "stop": "#c62828"}
 
 
@@ -33,7 +35,17 @@ def thinned(series: Series, bins: int = BINS) -> Series:
     return iterations[kept], values[kept]
 
 
-def draw(by_phase: Mapping[str, Series], incidents: Sequence[Mapping[str, Any]], end: int) -> str:
+def colours_of(splits: Sequence[str]) -> dict[str, str]:
+    others = cycle(_PALETTE)
+    return {name: _SPLIT_COLOURS.get(name) or next(others) for name in dict.fromkeys(splits)}
+
+
+def draw(
+    by_phase: Mapping[str, Series],
+    colours: Mapping[str, str],
+    incidents: Sequence[Mapping[str, Any]],
+    end: int,
+) -> str:
     """A data URL. The picture holds no text of the user's."""
     figure = Figure(figsize=(4.6, 2.3))
     figure.subplots_adjust(left=0.15, right=0.97, bottom=0.12, top=0.92)
@@ -42,7 +54,7 @@ def draw(by_phase: Mapping[str, Series], incidents: Sequence[Mapping[str, Any]],
     for phase, (iterations, values) in shown.items():
         # Beyond this, the axis's own arithmetic overflows.
         values = values.clip(-1e300, 1e300)
-        colour, marker = _PHASE_COLOURS.get(phase), "o" if len(values) < 60 else None
+        colour, marker = colours[phase], "o" if len(values) < 60 else None
         axes.plot(iterations, values, color=colour, linewidth=1.1, marker=marker, markersize=2.5)
     values = np.concatenate([values for _, values in shown.values()])
     if np.nanmin(values) > 0 and np.nanmax(values) > 200 * np.nanmin(values):

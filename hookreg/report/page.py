@@ -18,8 +18,8 @@ from hookreg.core.errors import ConfigError
 from hookreg.core.files import replacing
 from hookreg.core.jsonl import read_json
 from hookreg.core.state.progress import POSITION_FIELDS
-from hookreg.report.curves import draw
-from hookreg.report.records import JsonLines, Series, joined, outcome_of, series_of
+from hookreg.report.curves import colours_of, draw
+from hookreg.report.records import JsonLines, Series, joined, outcome_of, series_of, split_of
 from hookreg.report.samples import pictures_of
 
 MAX_CURVES = 48
@@ -77,18 +77,24 @@ def _contents(folder: Path) -> dict[str, Any]:
     half = MAX_INCIDENTS // 2
     listed = incidents if len(incidents) <= MAX_INCIDENTS else incidents[:half] + incidents[-half:]
     pictured = [incident for incident in listed if "path" in incident][-MAX_PICTURED:]
-    results = {line.get("phase"): line for line in phases}
+    results = {split_of(line.get("phase"), line.get("split")): line for line in phases}
+    colours = colours_of([*results, *(split for _, by_split in series for split in by_split)])
     return {
         "name": folder.resolve().name,
         "outcome": outcome,
         "results": {
-            phase: {n: x for n, x in line.items() if n not in POSITION_FIELDS}
+            phase: {
+                n: x
+                for n, x in line.items()
+                if n not in POSITION_FIELDS and (n, x) != ("split", phase)
+            }
             for phase, line in results.items()
         },
         "kinds": Counter(str(incident.get("kind")) for incident in incidents),
         "incident_count": len(incidents),
         "incidents": [(x, pictures_of(folder, x) if x in pictured else []) for x in listed],
-        "curves": [_curve(*each, incidents, end) for each in series[:MAX_CURVES]],
+        "colours": colours,
+        "curves": [_curve(*each, colours, incidents, end) for each in series[:MAX_CURVES]],
         "undrawn": [title for title, _ in series[MAX_CURVES:]],
         "plan": read_json(folder / "hooks.json"),
         "changes": _changes(folder / "config.yaml"),
@@ -113,10 +119,12 @@ def _in_order(
     ]
 
 
-def _curve(title: str, by_phase: dict[str, Series], incidents: list[Any], end: int) -> Curve:
+def _curve(
+    title: str, by_phase: dict[str, Series], colours: dict[str, str], incidents: list[Any], end: int
+) -> Curve:
     values = np.concatenate([values for _, values in by_phase.values()])
     lowest, highest = float(np.nanmin(values)), float(np.nanmax(values))
-    return Curve(title, list(by_phase), lowest, highest, draw(by_phase, incidents, end))
+    return Curve(title, list(by_phase), lowest, highest, draw(by_phase, colours, incidents, end))
 
 
 def _changes(path: Path) -> dict[str, tuple[Any, Any]] | None:

@@ -65,7 +65,7 @@ def _parsed(text: bytes) -> Any:
 
 
 def series_of(chunks: Iterable[list[Record]]) -> dict[str, dict[str, Series]]:
-    """Each number's iterations and values, by its name and then by phase. A null is a NaN."""
+    """Each number's iterations and values, by its name and then by split. A null is a NaN."""
     parts: dict[str, dict[str, list[Series]]] = {}
     for records in chunks:
         # Lines with the same fields are turned into columns together.
@@ -73,7 +73,7 @@ def series_of(chunks: Iterable[list[Record]]) -> dict[str, dict[str, Series]]:
         for names, alike in groupby(records, tuple):
             tables.setdefault(names, []).extend(chain.from_iterable(map(dict.values, alike)))
         for names, values in tables.items():
-            wanted = {*names} - _NOT_DRAWN | {"iteration", "phase"}
+            wanted = {*names} - _NOT_DRAWN | {"iteration", "phase", "split"}
             columns = {
                 n: values[place :: len(names)] for place, n in enumerate(names) if n in wanted
             }
@@ -85,12 +85,21 @@ def series_of(chunks: Iterable[list[Record]]) -> dict[str, dict[str, Series]]:
 def _numeric(columns: dict[str, list[Any]]) -> Iterator[tuple[str, str, Series]]:
     iterations = np.array(columns["iteration"], dtype=float)
     is_test = np.array([phase == "test" for phase in columns.get("phase", iterations)])
+    by_split = {"train": ~is_test, "test": is_test}
+    if "split" in columns:
+        splits = np.array(list(map(split_of, np.where(is_test, "test", "train"), columns["split"])))
+        by_split = {str(split): splits == split for split in dict.fromkeys(splits)}
     for name, column in columns.items():
         if name not in _NOT_DRAWN and set(map(type, column)) <= {int, float, bool, type(None)}:
             values = np.array(column, dtype=float)
-            for phase, rows in (("train", ~is_test), ("test", is_test)):
+            for split, rows in by_split.items():
                 if rows.any():
-                    yield name, phase, (iterations[rows], values[rows])
+                    yield name, split, (iterations[rows], values[rows])
+
+
+def split_of(phase: Any, split: Any) -> str:
+    """Older lines have no split, or a value that a hook has logged under that name."""
+    return split if phase == "test" and isinstance(split, str) else str(phase)
 
 
 def joined(parts: list[Series]) -> Series:

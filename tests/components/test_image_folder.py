@@ -13,8 +13,8 @@ from support import SHORT, composed, lines
 
 import hookreg
 from hookreg import ConfigError
-from hookreg.components.data import DATASETS
 from hookreg.components.data.image_files import image_endings
+from hookreg.core.registry import DATASETS
 
 RUN = ("DATA=image_folder", "DATA.ROOT=data")
 ELSEWHERE = "+DATA.TEST.DATASET.root=elsewhere"
@@ -125,13 +125,13 @@ def test_test_images_in_one_unknown_folder_give_way_to_val_or_are_refused():
     ]
 
 
-def test_test_is_preferred_to_val_and_what_is_not_used_is_named():
+def test_val_is_for_validation_beside_test_and_what_is_not_used_is_named():
     fill("data/train", "data/Val", "data/Test", "data/extra")
     task = build()
-    assert task.test_data.folder == Path("data/Test")
+    assert (task.val_data.folder, task.test_data.folder) == (Path("data/Val"), Path("data/Test"))
     assert task.notices == [
         "data: folders that are no split are left out: extra.",
-        "data/Val is not used: test phases read data/Test.",
+        "Validating on data/Val. The test data is read once, at the end.",
     ]
 
 

@@ -56,7 +56,7 @@ def test_a_key_that_is_misspelt_shortened_or_misplaced_gets_the_right_one(key, m
 
 
 def test_an_unknown_key_is_shown_what_its_section_has():
-    assert "DATA has ROOT, NUM_DATALOADER_WORKERS, MAX_BAD_SAMPLES, TRAIN" in refusal(
+    assert "DATA has ROOT, NUM_DATALOADER_WORKERS, MAX_BAD_SAMPLES, EXTRA, TRAIN, VAL" in refusal(
         "DATA.VAL_SPLIT"
     )
 

@@ -42,7 +42,7 @@ def test_knn_reads_only_what_a_loader_samples_and_refuses_a_stream():
     loader = DataLoader(data, 4, sampler=SubsetRandomSampler(range(20)))
     task = train(*KNN, model=exact_net(), train_data=loader, test_data=data)
     assert task.metrics["knn_top1"] == vote(task.base_model, data[:20], data.tensors) < 0.9
-    with pytest.raises(hookreg.ConfigError, match="knn reads the train data by index"):
+    with pytest.raises(hookreg.ConfigError, match="knn reads the training data by index"):
         train(*KNN, model=exact_net(), train_data=stream(batches_of(0, 2)), test_data=data)
 
 

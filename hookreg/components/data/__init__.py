@@ -1,14 +1,8 @@
-"""Datasets by name. Each factory is told which split to make."""
-
-from collections.abc import Callable
-from typing import Any
+"""Datasets, and what batches them."""
 
 from hookreg.components.data.digits import digits
 from hookreg.components.data.idx import fashion_mnist
 from hookreg.components.data.image_folder import image_folder
+from hookreg.components.data.text import text
 
-DATASETS: dict[str, Callable[..., Any]] = {
-    "digits": digits,
-    "fashion_mnist": fashion_mnist,
-    "image_folder": image_folder,
-}
+__all__ = ["digits", "fashion_mnist", "image_folder", "text"]

@@ -10,8 +10,10 @@ import torch
 from torch.utils.data import Dataset
 
 from hookreg.components.data.in_memory import Split, Transforms, labelled_images
+from hookreg.core.registry import register_dataset
 
 
+@register_dataset("digits")
 def digits(split: Split, transform: Transforms | None = None) -> Dataset[Any]:
     path = Path(__file__).with_name("digits.csv.gz")
     table = torch.from_numpy(np.loadtxt(path, delimiter=",", dtype=np.int64))

@@ -15,10 +15,12 @@ from torch.utils.data import Dataset
 
 from hookreg.components.data.in_memory import Split, Transforms, labelled_images
 from hookreg.core.errors import ConfigError
+from hookreg.core.registry import register_dataset
 
 _UNSIGNED_BYTE = 0x08
 
 
+@register_dataset("fashion_mnist")
 def fashion_mnist(split: Split, root: Path, transform: Transforms | None = None) -> Dataset[Any]:
     prefix = "train" if split == "train" else "t10k"
     image_file = _find(root, f"{prefix}-images-idx3-ubyte")

@@ -7,7 +7,7 @@ import unicodedata
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -16,8 +16,9 @@ from torch.utils.data import Dataset
 
 from hookreg.components.data.image_listing import Listing, names, subfolders
 from hookreg.components.data.image_splits import find_splits, plain
-from hookreg.components.data.in_memory import Split, Transforms, apply_transforms
+from hookreg.components.data.in_memory import Transforms, apply_transforms
 from hookreg.core.errors import ConfigError, did_you_mean
+from hookreg.core.registry import register_dataset
 
 _PROBED_IMAGES = 8
 
@@ -74,6 +75,10 @@ class ImageFolder(Dataset[tuple[Any, int]]):
                 "so they come out nearly black. Scale them to the whole range."
             )
 
+    @property
+    def targets(self) -> list[int]:
+        return [label for _, label in self.samples]
+
     def __len__(self) -> int:
         return len(self.samples)
 
@@ -103,12 +108,16 @@ def _labels(classes: Sequence[str]) -> dict[str, int]:
     return loose | {name: label for label, name in enumerate(classes)}
 
 
+@register_dataset("image_folder")
 def image_folder(
-    split: Split, root: Path, size: PositiveInt = 32, transform: Transforms | None = None
+    split: Literal["train", "val", "test"],
+    root: Path,
+    size: PositiveInt = 32,
+    transform: Transforms | None = None,
 ) -> ImageFolder | None:
     """One split of root. Where root has no splits, all of it is for training."""
-    if split == "test":
-        return images_for_testing(None, root, size, transform)
+    if split != "train":
+        return images_for_testing(None, root, size, transform, role=split)
     _need_pillow()
     splits = find_splits(root)
     if splits.train is None:
@@ -128,12 +137,13 @@ def images_for_testing(
     transform: Transforms | None = None,
     *,
     may_be_all: bool = False,
+    role: str = "test",
 ) -> ImageFolder | None:
-    """Root's test split, labelled as `training` is. With `may_be_all`, a root with no splits."""
+    """Root's test or val split, labelled as `training` is. With `may_be_all`, a root with none."""
     _need_pillow()
     splits = find_splits(root)
     is_whole = splits.train == root
-    folder = root if is_whole and may_be_all else splits.test
+    folder = root if is_whole and may_be_all else splits.val if role == "val" else splits.test
     if folder is None:
         return None
     if not subfolders(folder):
@@ -145,7 +155,7 @@ def images_for_testing(
     if classes is None and splits.train is not None and not is_whole:
         classes = _class_names([path.name for path in subfolders(splits.train)])
     images = ImageFolder(folder, classes, size, transform)
-    images.notices += splits.test_notices
+    images.notices += splits.test_notices * (role == "test")
     if classes is None:
         images.notices.append(
             f"No training folder gives the labels, so they follow the classes in {folder}: "

@@ -29,6 +29,7 @@ class Splits:
     test: Path | None = None
     notices: list[str] = field(default_factory=list)
     test_notices: list[str] = field(default_factory=list)
+    val: Path | None = None  # it is the test split too, if that has no folder with labels
 
 
 def plain(name: str) -> str:
@@ -48,16 +49,19 @@ def find_splits(root: Path) -> Splits:
     labelled = [path for path in (test, val) if path is not None and _has_labels(path, train)]
     chosen = next(iter(labelled), test or val)
     test_notices = []
-    if test is not None and val is not None:
+    if test is not None and val is not None and labelled != [test, val]:
         lacked = "folder of a training class" if subfolders(test) else "class folders"
         test_notices.append(
-            f"{val} is not used: test phases read {test}."
+            f"{val} has no labels, and is not used: test phases read {test}."
             if chosen == test
             else f"{test} has no {lacked}, so test phases read {val}."
         )
     others = [path.name for path in folders if path not in (train, test, val)]
     notices = [f"{root}: folders that are no split are left out: {names(others)}."] * bool(others)
-    return Splits(train and _unwrapped(train), chosen and _unwrapped(chosen), notices, test_notices)
+    train, chosen, val = (
+        x and _unwrapped(x) for x in (train, chosen, val if val in labelled else None)
+    )
+    return Splits(train, chosen, notices, test_notices, val)
 
 
 def _role(name: str) -> tuple[str, str] | None:

@@ -1,4 +1,4 @@
-"""The sizes that a built-in network takes from the data."""
+"""The sizes that a registered network takes from the data."""
 
 from __future__ import annotations
 
@@ -6,9 +6,13 @@ from collections.abc import Mapping, Sized
 from typing import Any
 
 import torch
-from torch.utils.data import DataLoader, IterableDataset, Subset, TensorDataset
+from torch import nn
+from torch.utils.data import DataLoader, IterableDataset, TensorDataset
 
+from hookreg.components.data.subsets import whole
+from hookreg.components.data.text import TokenBlocks
 from hookreg.core.errors import ConfigError
+from hookreg.core.splits import Splits, data_name
 
 MAX_SCANNED_SAMPLES = 20_000
 
@@ -27,9 +31,7 @@ def input_shape(data: Any) -> tuple[int, ...]:
 
 def num_classes(data: Any) -> int:
     """The number of outputs: one for each class, or for each value of a real-valued target."""
-    dataset = _samples(data, "num_classes")
-    while isinstance(dataset, Subset):
-        dataset = dataset.dataset
+    dataset = whole(_samples(data, "num_classes"))
     if isinstance(classes := getattr(dataset, "classes", None), Sized):
         return len(classes)
     if isinstance(dataset, TensorDataset):
@@ -42,6 +44,48 @@ def num_classes(data: Any) -> int:
     else:
         raise _unknown("num_classes")
     return int(targets[0].numel() if targets.is_floating_point() else targets.max() + 1)
+
+
+def vocab_size(data: Any) -> int:
+    """Rounded up, which is quicker and leaves room for ids that a sample of a file has missed."""
+    if (size := known_vocab_size(data)) is None:
+        raise _unknown("vocab_size")
+    return max(size + -size % 64, 256)
+
+
+def known_vocab_size(data: Any) -> int | None:
+    dataset = whole(data.dataset if isinstance(data, DataLoader) else data)
+    if isinstance(size := getattr(dataset, "vocab_size", None), int):
+        return size
+    return len(x) if isinstance(x := getattr(dataset, "tokenizer", None), Sized) else None
+
+
+def check_vocabulary(model: nn.Module, splits: Splits) -> None:
+    try:
+        tables = [model.get_input_embeddings()]  # type: ignore[operator]
+    except (AttributeError, NotImplementedError):
+        tables = [module for module in model.modules() if isinstance(module, nn.Embedding)]
+    rows = max((getattr(table, "num_embeddings", 0) for table in tables), default=0)
+    for split, data in splits.by_name.items():
+        collate = getattr(data, "collate_fn", None) or splits.batching_of(split).collate
+        size = known_vocab_size(data) or known_vocab_size(collate)
+        if rows and size and size > rows:
+            raise ConfigError(
+                f"The tokenizer of the {data_name(split)} has a vocabulary of {size:,} tokens, and "
+                f"the model's embedding has only {rows:,} rows. Use the model's own tokenizer, or "
+                "enlarge the embedding: MODEL.NET.vocab_size, or resize_token_embeddings."
+            )
+
+
+def context(data: Any) -> int:
+    if not isinstance(dataset := whole(data), TokenBlocks):
+        raise _unknown("context")
+    return dataset.length
+
+
+MEASURES = {
+    measure.__name__: measure for measure in (input_shape, num_classes, vocab_size, context)
+}
 
 
 def _samples(data: Any, size: str) -> Any:

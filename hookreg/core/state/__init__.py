@@ -12,6 +12,7 @@ from hookreg.core.batch_size import BatchSizer
 from hookreg.core.protocols import Meter, Services
 from hookreg.core.run_folder import RunFolder
 from hookreg.core.sections import Sections
+from hookreg.core.splits import Splits
 from hookreg.core.state.optimization import Optimization
 from hookreg.core.state.phase import Phase
 from hookreg.core.state.progress import Progress
@@ -25,8 +26,8 @@ class FromHooks:
     stop_reason: str | None = None
     ema_model: nn.Module | None = None
     ema_meters: dict[str, Meter] = field(default_factory=dict)
-    # Meters that they feed themselves, each with the phases that it is for.
-    meters: dict[str, tuple[Meter, Sequence[str]]] = field(default_factory=dict)
+    # Meters that they feed themselves, each with the splits that it is for.
+    meters: dict[str, tuple[Meter, Sequence[str] | None]] = field(default_factory=dict)
     meter_filters: list[Callable[[Any], Any]] = field(default_factory=list)
 
 
@@ -35,6 +36,7 @@ class RunState:
     optimization: Optimization
     step: Step  # the latest, which hooks still read when it is over
     sizer: BatchSizer
+    splits: Splits
     phase: Phase = field(default_factory=Phase)
     progress: Progress = field(default_factory=Progress)
     sections: Sections = field(default_factory=Sections)
@@ -42,5 +44,14 @@ class RunState:
     save_requested: bool = False
     logged: dict[str, Any] = field(default_factory=dict)  # for the next line in a log
     metrics: dict[str, Any] = field(default_factory=dict)  # of the last phase that ended
+    latest: dict[str, dict[str, Any]] = field(default_factory=dict)  # the same, for each split
+    loaded: str | None = None  # the saved weights that are being evaluated: best, last or a path
     folder: RunFolder | None = None
     services: Services | None = None
+
+    @property
+    def result(self) -> dict[str, Any]:
+        """The last phase's metrics. Of several sets that were evaluated in turn, the first's."""
+        if self.metrics.get("phase") == "train":
+            return self.metrics
+        return self.latest.get(self.splits.reported, self.metrics)

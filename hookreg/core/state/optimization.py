@@ -1,9 +1,11 @@
-"""The optimizer, its schedule and the loss scale. No other code steps them."""
+"""The optimizers, their schedules and the loss scale. No other code steps them."""
 
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -11,10 +13,10 @@ import torch
 from pydantic import PositiveInt
 from torch import Tensor, nn
 from torch.optim import Optimizer
-from torch.optim.lr_scheduler import ReduceLROnPlateau
 
-from hookreg.core import torch_internals
+from hookreg.core import optimizer_list, schedulers, torch_internals
 from hookreg.core.direct_sgd import stepper
+from hookreg.core.errors import ConfigError, suggest
 from hookreg.core.modules import plain_name
 from hookreg.core.state.progress import Progress
 
@@ -29,6 +31,10 @@ class OptimizerConfig:
     accumulate_steps: PositiveInt = 1
     regularize_bn: bool = True
     regularize_bias: bool = True
+    param_groups: dict[str, dict[str, Any] | None] = field(default_factory=dict)
+    pass_model: bool = False
+    scheduler_unit: Literal["steps", "epochs"] = "steps"
+    scheduler_metric: str = "loss"
     # Here and not in a default option, which would overrule a schedule in an optimizer's file.
     lr_schedule: dict[str, Any] = field(
         default_factory=lambda: {"name": "constant", "warmup_steps": 0}
@@ -45,12 +51,28 @@ class AmpConfig:
 
 
 class Optimization:
-    def __init__(self, optimizer: Optimizer, scheduler: Any, lr_factor: LrFactor | None) -> None:
+    def __init__(
+        self,
+        config: OptimizerConfig,
+        optimizer: Optimizer,
+        scheduler: Any = None,
+        lr_factor: LrFactor | None = None,
+        frozen_norms: Sequence[nn.Module] = (),
+        *,
+        switches_modes: bool = True,
+    ) -> None:
+        """`switches_modes` is False where the host calls the optimizer's `train` and `eval`."""
+        self._switches_modes = switches_modes
+        self.config = config
         self.optimizer = optimizer
         self.scheduler = scheduler
         self.lr_factor = lr_factor
+        self.frozen_norms = frozen_norms  # in eval mode, until a hook thaws them
+        # While a schedule-free optimizer has put its averages in their place.
+        self.training_weights: dict[nn.Parameter, Tensor] | None = None
         self.loss_scale: float | None = None
         self.lr: float | None = None  # of the latest step
+        self.group_lrs: dict[str, float] = {}  # the same, for the groups that have a name
         self.parameters: NamedParameters = []
         # Those that the model has given up, as under weight_norm, and the optimizer still has.
         self.replaced: set[nn.Parameter] = set()
@@ -59,8 +81,7 @@ class Optimization:
 
     @property
     def needs_closure(self) -> bool:
-        closure = inspect.signature(self.optimizer.step).parameters.get("closure")
-        return closure is not None and closure.default is closure.empty
+        return needs_closure(self.optimizer)
 
     def list_parameters(self, model: nn.Module, loss: object) -> None:
         """Name the model's parameters, the loss's, and any others that the optimizer has."""
@@ -75,7 +96,15 @@ class Optimization:
         self.replaced = ((self.replaced | self._owned) - owned).intersection(named)
         self._owned = owned
         self.parameters = [(name, parameter) for parameter, name in named.items()]
-        self._groups_listed = len(self.optimizer.param_groups)
+        groups = self.optimizer.param_groups
+        self._groups_listed = len(groups)
+        self._named_groups = {
+            group["name"]: index
+            for index, group in reversed(list(enumerate(groups)))
+            if isinstance(group.get("name"), str) and "lr" in group
+        }
+        scales = [group.get("lr_scale", 1) if self.config.pass_model else 1 for group in groups]
+        self._main_group = scales.index(max(scales))
         self._step_optimizer = stepper(self.optimizer)
 
     def has_new_groups(self) -> bool:
@@ -88,8 +117,13 @@ class Optimization:
             factor = self.lr_factor(progress)
             for group in groups:
                 group["lr"] = group.setdefault("initial_lr", group["lr"]) * factor
-        rate = groups[0].get("lr")
+        rate = groups[self._main_group].get("lr")
         self.lr = None if rate is None else float(rate)
+        for name, index in self._named_groups.items():
+            self.group_lrs[name] = float(groups[index]["lr"])
+        for layer in self.frozen_norms:
+            if layer.training and not any(p.requires_grad for p in layer.parameters()):
+                layer.eval()
 
     def zero_grad(self) -> None:
         for _, parameter in self.parameters:
@@ -112,10 +146,75 @@ class Optimization:
         else:
             self.optimizer.step(closure)
 
-    def step_scheduler(self) -> None:
-        if self.scheduler is not None and not isinstance(self.scheduler, ReduceLROnPlateau):
-            self.scheduler.step()
+    # Schedulers.
 
-    def step_plateau_scheduler(self, loss: float) -> None:
-        if isinstance(self.scheduler, ReduceLROnPlateau):
-            self.scheduler.step(loss)
+    def after_update(self, progress: Progress) -> None:
+        """Before `progress` has counted it."""
+        for scheduler in () if self.scheduler is None else schedulers.members(self.scheduler):
+            if schedulers.is_timms(scheduler):
+                scheduler.step_update(progress.updates + 1)
+            elif self.config.scheduler_unit == "steps" and not schedulers.plateau_of(scheduler):
+                scheduler.step()
+
+    def after_epoch(self, epochs_done: int) -> None:
+        for scheduler in schedulers.members(self.scheduler):
+            if schedulers.is_timms(scheduler):
+                scheduler.step(epochs_done)
+            elif self.config.scheduler_unit == "epochs" and not schedulers.plateau_of(scheduler):
+                with warnings.catch_warnings():  # the updates may have been before a resume
+                    warnings.filterwarnings("ignore", r".*optimizer\.step\(\)")
+                    scheduler.step()
+
+    def after_metrics(self, metrics: Mapping[str, Any], progress: Progress) -> None:
+        """Those of the split that decides."""
+        name = self.config.scheduler_metric
+        for scheduler in filter(schedulers.plateau_of, schedulers.members(self.scheduler)):
+            numbers = {key: x for key, x in metrics.items() if isinstance(x, int | float)}
+            if name not in numbers:
+                raise ConfigError(
+                    f"OPTIMIZER.scheduler_metric: the {progress.split} phase gave no number called "
+                    f"{name}. {suggest(name, numbers)}"
+                )
+            epoch = [progress.epoch + 1] if schedulers.is_timms(scheduler) else []
+            scheduler.step(*epoch, numbers[name])
+
+    # Schedule-free optimizers.
+
+    def _with_modes(self) -> list[Any]:
+        return [
+            optimizer
+            for optimizer in optimizer_list.members(self.optimizer)
+            if self._switches_modes
+            and all(callable(getattr(optimizer, method, None)) for method in ("train", "eval"))
+        ]
+
+    def eval(self) -> None:
+        """Their own way back would round, so the weights are kept for it."""
+        if self.training_weights is None and (optimizers := self._with_modes()):
+            groups = (group for optimizer in optimizers for group in optimizer.param_groups)
+            parameters = (p for x in groups for p in x["params"] if not nn.parameter.is_lazy(p))
+            self.training_weights = {p: p.detach().clone() for p in parameters}
+            for optimizer in optimizers:
+                optimizer.eval()
+
+    def train(self) -> None:
+        for optimizer in self._with_modes():
+            optimizer.train()
+        weights, self.training_weights = self.training_weights or {}, None
+        for parameter, value in weights.items():
+            parameter.detach().copy_(value)
+
+    @contextmanager
+    def evaluating(self) -> Iterator[None]:
+        was_training = self.training_weights is None
+        self.eval()
+        try:
+            yield
+        finally:
+            if was_training:
+                self.train()
+
+
+def needs_closure(optimizer: Optimizer) -> bool:
+    closure = inspect.signature(optimizer.step).parameters.get("closure")
+    return closure is not None and closure.default is closure.empty

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -18,11 +18,16 @@ from hookreg.core.state.step import Step
 Totals = dict[str, Any]  # the samples, and the weighted sum and the weight of each loss
 # Losses that no guard has read wait on the device, and are added up this many at a time.
 _READ_EVERY = 256
+_NO_LOSS = ""  # among the sums, if an evaluation had batches that gave none
+FromLoss = Mapping[str, Callable[[float], float]]
 
 
 class Phase:
-    def __init__(self, meters: Mapping[str, Meter] | None = None) -> None:
-        self.meters = meters or {}
+    def __init__(
+        self, own: Mapping[str, Meter] | None = None, of_hooks: Mapping[str, Meter] | None = None
+    ) -> None:
+        self.own_meters = own or {}  # the task's, which the engine feeds
+        self.meters = {**self.own_meters, **(of_hooks or {})}
         for meter in self.meters.values():
             meter.reset()
         self.held_random: rng.RandomState | None = None  # training's, during a test phase
@@ -65,6 +70,8 @@ class Phase:
                 if batch.weight and batch.numbers is not None:
                     names = ("loss", *batch.loss_parts)
                     self._unread.append((step.readings, batch.numbers, names, batch.weight))
+                elif batch.weight:
+                    self._sums[_NO_LOSS] = 0.0, 1.0
         if len(self._unread) >= _READ_EVERY:
             self.totals()
 
@@ -76,9 +83,16 @@ class Phase:
         self._unread.clear()
         return {"samples": self._samples, "sums": dict(self._sums)}
 
-    def results(self, totals: Totals) -> dict[str, Any]:
+    def results(self, totals: Totals, from_loss: FromLoss) -> dict[str, Any]:
         results: dict[str, Any] = {"samples": totals["samples"], "loss": float("nan")}
-        results.update((name, total / weight) for name, (total, weight) in totals["sums"].items())
+        if totals["sums"].keys() == {_NO_LOSS}:
+            del results["loss"]
+        sums = totals["sums"].items()
+        results.update((name, total / weight) for name, (total, weight) in sums if name != _NO_LOSS)
+        if "loss" in results:
+            results.update(
+                (name, function(results["loss"])) for name, function in from_loss.items()
+            )
         for name, meter in self.meters.items():
             results.update(_flatten(name, meter.compute() if totals["sums"] else float("nan")))
         self.measured = results

@@ -15,6 +15,7 @@ COUNTERS = ("in_phase", "phase_idx", "train_phase_idx", "epoch", "iteration", "u
 class Progress:
     train: bool = True
     in_phase: bool = False
+    evaluated: str = "test"  # the split of the latest test phase
     phase_idx: int = -1
     train_phase_idx: int = -1
     epoch: int = 0
@@ -36,15 +37,29 @@ class Progress:
         return "train" if self.train else "test"
 
     @property
+    def split(self) -> str:
+        return "train" if self.train else self.evaluated
+
+    @property
     def position(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in POSITION_FIELDS}
 
-    def begin_phase(self, *, train: bool, epoch: int) -> None:
-        self.train, self.in_phase, self.batches = train, True, 0
+    @property
+    def step_name(self) -> str:
+        """For a file. A set's name is the user's text, so its phase stands for it."""
+        if self.train:
+            return str(self.iteration)
+        where = self.split if self.split in ("val", "test") else f"phase{self.phase_idx}-batch"
+        return f"{self.iteration}-{where}{self.batches}"
+
+    def begin_phase(self, split: str, epoch: int) -> None:
+        self.train, self.in_phase, self.batches = split == "train", True, 0
         self.phase_idx += 1
-        if train:
+        if self.train:
             self.train_phase_idx += 1
             self.epoch = epoch
+        else:
+            self.evaluated = split
 
     def end_phase(self, batches: int) -> None:
         self.in_phase, self.batches = False, batches
@@ -66,12 +81,12 @@ class Progress:
 
     def state_dict(self) -> dict[str, Any]:
         counters = {name: getattr(self, name) for name in ("train", *COUNTERS, "rollbacks")}
-        return counters | {"passed_over": sorted(self.passed_over)}
+        return counters | {"evaluated": self.evaluated, "passed_over": sorted(self.passed_over)}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Whichever counters it holds. Rollbacks are never undone."""
         self.is_restored = True
-        for name in state.keys() & {"train", *COUNTERS}:
+        for name in state.keys() & {"train", "evaluated", *COUNTERS}:
             setattr(self, name, state[name])
         self.rollbacks = max(self.rollbacks, state.get("rollbacks", 0))
         self.passed_over.update(state.get("passed_over", ()))

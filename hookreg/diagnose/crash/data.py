@@ -47,7 +47,7 @@ def killed_worker(crash: Crash) -> list[str] | None:
         )
         return [*lines, f"Code in the worker ended it, as a decoder may on a bad file. {advice}"]
     advice = "Look in dmesg, and use fewer workers, smaller samples or more memory."
-    return [*lines, f"The system kills a process in this way when memory runs out. {advice}"]
+    return [*lines, f"A worker is killed in this way when memory runs out. {advice}"]
 
 
 def _has_died(pid: int) -> bool:

@@ -7,6 +7,8 @@ from contextlib import closing, suppress
 from functools import partial
 from typing import Any
 
+from torch.utils.data import DataLoader
+
 from hookreg.core.batch import to_device
 from hookreg.diagnose.crash.child import in_a_child
 from hookreg.diagnose.crash.scene import Crash
@@ -21,9 +23,11 @@ def samples_of_rows(crash: Crash) -> list[int]:
     others = [index for index in indices if index not in likely]
     order = [*others[:1], *likely, *others[1:]][:MAX_RUNS]
 
+    dataset = crash.data.dataset if isinstance(crash.data, DataLoader) else crash.data
+
     def singles() -> Iterator[Any]:
         for index in order:
-            yield crash.collate([crash.data.dataset[index]])
+            yield crash.collate([dataset[index]])
 
     def instead(single: Any, _: Any) -> Any:
         return to_device(single, crash.task.device)

@@ -115,11 +115,16 @@ class Crash:
 
     @property
     def data(self) -> Any:
-        return self.task.train_data if self.task.train else self.task.test_data
+        state = self.task.run_state
+        return state.splits.by_name.get(state.progress.split)
 
     @property
     def collate(self) -> Callable[[list[Any]], Any]:
-        return self.data.collate_fn if isinstance(self.data, DataLoader) else default_collate
+        if isinstance(self.data, DataLoader):
+            return self.data.collate_fn
+        state = self.task.run_state
+        batching = state.splits.batching.get(state.splits.role(state.progress.split))
+        return (batching and batching.collate) or default_collate
 
     @property
     def has_rows(self) -> bool:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import uuid
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 from hookreg.core.errors import ConfigError
@@ -13,6 +13,8 @@ from hookreg.core.incident import Incident
 from hookreg.core.log import log
 from hookreg.core.pruning import match_pruning
 from hookreg.core.sections import CHECKPOINT
+from hookreg.core.tensor_files import CorruptFile
+from hookreg.core.weights import describe, misfits
 from hookreg.diagnose.finite_state import FiniteStateCheck
 from hookreg.engine.checkpoints.background import BackgroundWriter
 from hookreg.engine.checkpoints.changes import config_changes, refuse_spent_keys
@@ -95,9 +97,9 @@ class Checkpointer:
         parts = ranks.gather_on_primary(self.state.capture_own())
         if ranks.is_primary:
             marks = {"best_iteration": self._best_iteration, "is_best": best, "rewound": rewound}
-            self.writer.write(
-                self._write, self.state.capture(parts) | marks, in_background=in_background
-            )
+            with self.task.run_state.optimization.evaluating():
+                state = self.state.capture(parts) | marks
+                self.writer.write(self._write, state, in_background=in_background)
         ranks.barrier()
         self.mark_saved()
 
@@ -125,6 +127,38 @@ class Checkpointer:
             self.writer.wait()
             self._parallelism.barrier()
 
+    @contextmanager
+    def best_swapped_in(self) -> Iterator[None]:
+        """The best weights, if there are any. Nothing is saved, and the counters are put back."""
+        self.wait()
+        run, counters, was_frozen = self.task.run_state, self._progress.state_dict(), self.frozen
+        is_last = self._best_iteration in (None, self.task.iteration)
+        best = None if is_last else self._load_best()
+        self.frozen = True
+        run.loaded = "best" if best or self._best_iteration == self.task.iteration else "last"
+        log.info(
+            "Testing the %s weights, of iteration %d.", run.loaded, (best or counters)["iteration"]
+        )
+        with self.state.weights_of(best) if best else nullcontext():
+            yield
+        self._progress.load_state_dict(counters)
+        self.frozen, run.loaded = was_frozen, None
+
+    def _load_best(self) -> State | None:
+        problem, best = None, None
+        try:
+            with self.task.sections.inside(CHECKPOINT):
+                best = self.store.load_best()
+            if problems := misfits(self.task.base_model, best["model"]):
+                problem = f"the model has changed since: {describe(problems)}"
+            elif best["iteration"] != self._best_iteration:
+                problem = f"it is not of iteration {self._best_iteration}"
+        except (CorruptFile, ConfigError, OSError) as error:
+            problem = str(error)
+        if problem := next(filter(None, self._parallelism.gather(problem)), None):
+            log.warning("Notice: best.pt cannot be tested: %s.", problem.rstrip("."))
+        return None if problem else best
+
     # Resuming.
 
     def load(self) -> None:
@@ -148,6 +182,8 @@ class Checkpointer:
         elif self._config.INIT_FROM is not None:
             content = init_from(task.base_model, self._config.INIT_FROM, need_all=test_only)
             self._compare_classes_with_source(content)
+            if test_only:
+                task.run_state.loaded = str(self._config.INIT_FROM)
             if test_only and "ranks" in content:
                 self.state.restore_for_test(content)
         elif test_only:
@@ -207,6 +243,7 @@ class Checkpointer:
             if task.settings.test_only:
                 self.state.restore_model(state)
                 self.state.restore_for_test(state)
+                task.run_state.loaded = "last"
                 log.info("Testing %s.", checkpoint.path)
                 return
             refuse_spent_keys(state["config"], task.config)

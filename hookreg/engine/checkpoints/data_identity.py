@@ -14,9 +14,9 @@ from torch import Tensor
 from torch.utils.data import ConcatDataset, DataLoader, Dataset, Subset
 
 from hookreg.core.errors import ConfigError, some
+from hookreg.core.splits import data_name
 
 Identity = dict[str, Any]
-_NAMES = {"train": "training data", "test": "test data"}
 # What torchvision's datasets, TensorDataset and Subset keep their index in. No sample is read.
 _INDEX = ("samples", "targets", "labels", "indices", "tensors")
 _ENTRIES, _LAYERS = 1024, 64  # that are looked at, evenly spaced
@@ -101,7 +101,7 @@ def compare_classes(saved: Mapping[str, Identity], now: Mapping[str, Identity]) 
         what = "".join(
             [f" Gone: {some(before)}." * bool(before), f" New: {some(after)}." * bool(after)]
         )
-        whose = f"classes of the {_NAMES[split]}"
+        whose = f"classes of the {data_name(split)}"
         if moved := _renumbered(known, classes):
             raise ConfigError(
                 f"the {whose} have other numbers: {some(moved)}.{what} Labels would be swapped"

@@ -10,6 +10,7 @@ import copy
 from collections.abc import Mapping
 from typing import Any
 
+from hookreg.core import optimizer_list, schedulers
 from hookreg.core.errors import ConfigError, some
 from hookreg.core.modules import source_name
 from hookreg.core.portable import portable
@@ -22,25 +23,39 @@ _NEED_STATE = ("amsgrad", "centered", "momentum")
 class OptimizerState:
     def __init__(self, task: Task) -> None:
         self.task = task
-        self.as_built = copy.deepcopy(
+        self.as_built: dict[str, Any] = copy.deepcopy(
             {
-                "class": type(task.optimizer).__name__,
+                "class": optimizer_list.class_names(task.optimizer),
                 "groups": self.settings(),
-                "scheduler_class": task.scheduler and type(task.scheduler).__name__,
-                "scheduler": task.scheduler and task.scheduler.state_dict(),
+                "scheduler_class": schedulers.class_names(task.scheduler),
+                "scheduler": self._scheduler_state(),
             }
         )
         # In a notebook, the objects from an interrupted run are passed in again.
-        self._already_stepped = getattr(task.scheduler, "last_epoch", 0) > 0
+        self._already_stepped = any(
+            getattr(each, "last_epoch", 0) > 0 for each in schedulers.members(task.scheduler)
+        )
 
     def capture(self) -> dict[str, Any]:
         task = self.task
         return {
             "optimizer": portable(task.optimizer.state_dict(), "The optimizer"),
-            "scheduler": portable(task.scheduler and task.scheduler.state_dict(), "The scheduler"),
+            "scheduler": portable(self._scheduler_state(), "The scheduler"),
             "as_built": portable(self.as_built, "The optimizer"),
             "parameter_names": self._names(),
-        } | self._replaced()
+            **self._replaced(),
+            **self._training_weights(),
+        }
+
+    def _scheduler_state(self) -> dict[str, Any] | None:
+        return None if self.task.scheduler is None else schedulers.state_of(self.task.scheduler)
+
+    def _training_weights(self) -> dict[str, Any]:
+        """A schedule-free optimizer's. The model is saved with its averages."""
+        if (kept := self.task.run_state.optimization.training_weights) is None:
+            return {}
+        named = self.task.trained_parameters
+        return {"training_weights": {name: kept[p] for name, p in named if p in kept}}
 
     def _replaced(self) -> dict[str, list[str]]:
         """Which of those the model has given up, and so a model that is built anew may lack."""
@@ -142,7 +157,12 @@ class OptimizerState:
         )
         self.task.list_parameters()
         if self.task.scheduler is not None:
-            self.task.scheduler.load_state_dict(copy.deepcopy(state["scheduler"]))
+            schedulers.load_state(self.task.scheduler, copy.deepcopy(state["scheduler"]))
+        if "training_weights" in state:
+            optimization, saved = self.task.run_state.optimization, state["training_weights"]
+            optimization.training_weights = {parameters[name]: x for name, x in saved.items()}
+            if self.task.train and self.task.in_phase:
+                optimization.train()
         return changes
 
 

@@ -10,11 +10,14 @@ from typing import Any
 from torch import nn
 
 from hookreg.core import rng
+from hookreg.core.batch import map_tensors
 from hookreg.core.errors import ConfigError
 from hookreg.core.hook import handles
 from hookreg.core.log import log
+from hookreg.core.monitor import meters_of
 from hookreg.core.portable import portable
 from hookreg.core.pruning import remove_identities, restore_products, stale_products
+from hookreg.core.splits import data_name
 from hookreg.core.state.progress import COUNTERS
 from hookreg.core.weights import (
     describe,
@@ -52,7 +55,7 @@ class TrainingState:
         self._hooks, self._parallelism, self._feeds = hooks, parallelism, feeds
         self._run = task.run_state
         self.run_id: str | None = None
-        data = {"train": task.train_data, "test": task.test_data}
+        data = self._run.splits.by_name
         self._data = {split: data_identity.identify(data[split]) for split in feeds}
         self._layouts = {split: feed.layout() for split, feed in feeds.items()}
 
@@ -65,6 +68,8 @@ class TrainingState:
             **self.optimizer.capture(),
             **self._capture_hookregs_shared(),
             "metrics": portable(task.metrics, "A meter's result"),
+            "latest": portable(self._run.latest, "A meter's result"),
+            "deciding": self._run.splits.deciding,
             "config": task.config,
             "data": self._data,
             "max_iteration": task.max_iteration,
@@ -132,12 +137,13 @@ class TrainingState:
         self.restore_model(state)
         changes = self.optimizer.restore(state)
         self._run.metrics = dict(state["metrics"])
+        self._run.latest = dict(state.get("latest", {}))
         if problems := self._restore_loss(state):
             raise ConfigError(f"the loss has changed: {describe(problems)}")
         data = self._own_part(state)["data"]
         for name in sorted(self._feeds.keys() & data.keys()):
             self._feeds[name].load_state_dict(data[name])
-        if self.task.phase not in self._feeds:  # saved in a test phase, and there are no more
+        if self._run.progress.split not in self._feeds:  # saved on a set that is gone
             self._run.progress.end_phase(self.task.batches)
         return changes
 
@@ -149,6 +155,26 @@ class TrainingState:
         self._restore_loss(state)
         self._hooks.load_states(state, {})
         self._run.progress.end_phase(self.task.batches)
+
+    @contextmanager
+    def weights_of(self, state: State) -> Iterator[None]:
+        """Those of the model, the loss and the hooks, for a while."""
+        model, loss = self.task.base_model, self.task.loss
+        roots = {"model": model} | ({"loss": loss} if isinstance(loss, nn.Module) else {})
+        own = {name: plain_state_dict(root) for name, root in roots.items()}
+        own |= {"pruned": stale_products(model), "hooks": self._hooks.states(shared=True)}
+        own = map_tensors(lambda tensor: tensor.detach().to("cpu", copy=True), own)
+        try:
+            load_weights(model, state["model"])
+            self._restore_loss(state)
+            self._hooks.load_states(state, {})
+            yield
+        finally:
+            with suppress(RuntimeError):  # a device that has failed takes no weights
+                for name, root in roots.items():
+                    load_weights(root, own[name])
+                restore_products(model, own["pruned"])
+                self._hooks.load_states(own["hooks"], {})
 
     def restore_from_host(self, state: State) -> None:
         if not (isinstance(state, Mapping) and {"hooks", *COUNTERS} <= state.keys()):
@@ -203,6 +229,10 @@ class TrainingState:
         """Once the run's length is known."""
         is_resized = len(state["ranks"]) != self.task.world_size  # a loader's length follows that
         saved_feeds = self._own_part(state)["data"]
+        deciding = [state.get("deciding", "test"), self._run.splits.deciding]
+        if deciding[0] != deciding[1] and set(deciding) - {"train", "test"}:
+            names = " in place of the ".join(map(data_name, reversed(deciding)))
+            log.warning("Notice: the run is now judged on the %s. %s", names, _NOT_COMPARABLE)
         for split, feed in self._feeds.items():
             was, now = saved_feeds.get(split, {}).get("layout"), self._layouts[split]
             digest = state.get("data", {}).get(split, {}).get("digest")
@@ -235,7 +265,8 @@ class TrainingState:
         for name in sorted(own["hooks"].keys() - {hook.name for hook in hooks.plan}):
             log.info("The hook %s is off now, and its state is dropped.", name)
         if own["tally"] is not None:
-            for name in sorted(self.task.meters.keys() - own["tally"]["meters"].keys()):
+            meters, _ = meters_of(self.task, self._run.progress.split)
+            for name in sorted(meters.keys() - own["tally"]["meters"].keys()):
                 log.warning("The meter %s has no saved state, and misses this phase's start.", name)
         caveats = [f"For the {x.name}, {why}." for x in self._feeds.values() for why in x.caveats()]
         if state["rewound"]:

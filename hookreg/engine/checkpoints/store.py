@@ -132,6 +132,9 @@ class FileStore:
             partial.replace(self._best)
             partial.unlink(missing_ok=True)  # it stays if both were the same file already
 
+    def load_best(self) -> dict[str, Any]:
+        return _read_checkpoint(self._best)
+
     def supersede_after(self, checkpoint: Checkpoint) -> None:
         """So that no resume picks a file from the abandoned part of the run."""
         for path in self.paths():
@@ -156,6 +159,13 @@ class FileStore:
                 f"CHECKPOINT.DIR.{reasons}"
             )
         return None
+
+
+def saved_splits(run_folder: Path | None) -> set[str]:
+    """Those of the run that is in the folder, if any."""
+    files = sorted(run_folder.glob("checkpoints/step_*.pt"), reverse=True) if run_folder else []
+    state = next(filter(None, map(_peek, files)), {})
+    return set(state["ranks"][0].get("data", ())) if "ranks" in state else set()
 
 
 def _peek(path: Path) -> dict[str, Any]:

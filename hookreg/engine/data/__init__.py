@@ -23,16 +23,12 @@ def is_indexable(data: Any) -> bool:
 
 
 def make_feeds(task: Task) -> dict[str, Feed]:
-    splits = {"train": task.train_data, "test": task.test_data}
-    return {
-        split: _feed(data, Loading.of(task, train=split == "train"), task.device)
-        for split, data in splits.items()
-        if data is not None
-    }
+    splits = task.run_state.splits.by_name.items()
+    return {split: _feed(data, Loading.of(task, split), task.device) for split, data in splits}
 
 
 def _feed(data: Any, loading: Loading, device: torch.device) -> Feed:
     if is_indexable(data):
         return SampledFeed(data, loading)
     loader = SeededStream(data, loading) if isinstance(data, IterableDataset) else data
-    return LoaderFeed(loader, train=loading.train, device=device)
+    return LoaderFeed(loader, loading.split, device)

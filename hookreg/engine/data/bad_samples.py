@@ -23,7 +23,9 @@ class BadSamples:
 
     def hear(self, incident: Incident) -> None:
         if incident.kind == KIND:
-            self._feeds[str(incident.phase)].left_out.update(incident.samples or ())
+            self._feeds[incident.split or str(incident.phase)].left_out.update(
+                incident.samples or ()
+            )
 
     def check(self, batch: LastBatch, feed: Feed) -> None:
         for index, error in batch.unreadable.items():

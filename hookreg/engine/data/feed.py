@@ -15,6 +15,7 @@ from torch.utils.data import ConcatDataset, Subset
 from hookreg.core.batch import LastBatch
 from hookreg.core.datasets import FailedRead
 from hookreg.core.errors import ConfigError
+from hookreg.core.splits import data_name
 from hookreg.engine.data.reading import Readers
 
 
@@ -24,12 +25,12 @@ class Feed(ABC):
     # Whether hookreg shares the data out. Then a short last batch does not make the ranks uneven.
     is_sharded = False
 
-    def __init__(self, data: Any, *, train: bool) -> None:
+    def __init__(self, data: Any, split: str) -> None:
         self.data = data
         self.readers = Readers(0)
         self.left_out: set[int] = set()  # samples that raise when they are read
         self.has_failed = False
-        self.name = "training data" if train else "test data"
+        self.name = data_name(split)
         self.epoch = 0
         self.position = 0
         self._batches: Generator[LastBatch] | None = None

@@ -8,10 +8,11 @@ from typing import Any
 
 from torch import Tensor
 from torch.utils import data as torch_data
-from torch.utils.data import DataLoader, Subset, default_collate
+from torch.utils.data import DataLoader, Subset
 
 from hookreg.core.batch import to_device
 from hookreg.core.errors import ConfigError
+from hookreg.core.splits import data_name
 from hookreg.core.task import Task
 from hookreg.engine.data import is_indexable
 from hookreg.engine.data.reading import Readers, SeededBatches
@@ -29,9 +30,9 @@ class IndexedSamples:
         if not task.settings.host.owns_run:
             raise ConfigError(f"The hook {needed_by} reads the data, which only hookreg.run has.")
         self.device = task.device
-        self.loading = Loading.of(task, train=split == "train")
-        self.collate: Any = default_collate
-        data = task.train_data if split == "train" else task.test_data
+        self.loading = Loading.of(task, split)
+        self.collate = self.loading.collate
+        data = task.run_state.splits.by_name[split]
         if isinstance(data, DataLoader) and data.batch_size is not None:
             self.collate = data.collate_fn
             self.loading = replace(self.loading, num_workers=data.num_workers)
@@ -41,9 +42,9 @@ class IndexedSamples:
                 data = Subset(data.dataset, data.sampler.indices)
         if not is_indexable(data):
             raise ConfigError(
-                f"The hook {needed_by} reads the {split} data by index. Pass a Dataset that has a "
-                "length, or a DataLoader that batches one with a sequential or random sampler; "
-                "or turn the hook off."
+                f"The hook {needed_by} reads the {data_name(split)} by index. Pass a Dataset that "
+                "has a length, or a DataLoader that batches one with a sequential or random "
+                "sampler; or turn the hook off."
             )
         self.dataset = data
 

@@ -25,8 +25,8 @@ from hookreg.engine.data.sampling import Loading
 class LoaderFeed(Feed):
     """`position` is in batches."""
 
-    def __init__(self, loader: Any, *, train: bool, device: torch.device) -> None:
-        super().__init__(loader, train=train)
+    def __init__(self, loader: Any, split: str, device: torch.device) -> None:
+        super().__init__(loader, split)
         self.loader = loader
         self.device = device
         batch_sampler = getattr(loader, "batch_sampler", None)
@@ -189,6 +189,7 @@ class SeededStream:
         self._loader = DataLoader(
             dataset,
             loading.batch_size,
+            collate_fn=loading.collate,
             drop_last=loading.drop_last,
             num_workers=loading.num_workers,
             pin_memory=loading.pin_memory,

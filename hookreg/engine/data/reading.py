@@ -63,6 +63,7 @@ class SeededBatches:
     collate: Callable[[Any], Any]
     readers: Readers
     leaves_out_errors: bool = False
+    may_repeat: bool = False  # a sample, so that its index does not tell the batches apart
 
     def __len__(self) -> int:
         return len(self.batches)
@@ -79,8 +80,11 @@ class SeededBatches:
         finally:
             self.readers.indices[self._slot] = _IDLE
 
+    def seed_batch(self, indices: Sequence[int]) -> None:
+        rng.seed_host(rng.derive_seed(self.seed, *indices[: None if self.may_repeat else 1]))
+
     def _read(self, indices: list[int]) -> Read:
-        seed_batch(self.seed, indices)
+        self.seed_batch(indices)
         try:
             if _reads_in_bulk(self.dataset):
                 samples = self.dataset.__getitems__(indices)
@@ -98,7 +102,7 @@ class SeededBatches:
         return self.dataset[index]
 
     def _read_what_can_be(self, indices: list[int]) -> Read:
-        seed_batch(self.seed, indices)
+        self.seed_batch(indices)
         samples, unreadable = {}, {}
         for index in indices:
             try:
@@ -116,10 +120,6 @@ class SeededBatches:
                 continue
             return Read(self.collate([sample] * len(indices)), [], unreadable, is_filler=True)
         return self._sample(indices[0])  # type: ignore[no-any-return]  # none can be read
-
-
-def seed_batch(seed: int, indices: Sequence[int]) -> None:
-    rng.seed_host(rng.derive_seed(seed, indices[0]))
 
 
 def _reads_in_bulk(dataset: Any) -> bool:

@@ -6,7 +6,7 @@ its first sample. So any position can be resumed at once, with any number of wor
 
 from __future__ import annotations
 
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -20,16 +20,21 @@ from hookreg.core.batch import LastBatch
 from hookreg.core.datasets import FailedRead
 from hookreg.core.errors import ConfigError
 from hookreg.core.settings import RunConfig
+from hookreg.core.state.optimization import OptimizerConfig
 from hookreg.core.task import Task
-from hookreg.engine.data.config import DataConfig, TestDataConfig, TrainDataConfig
+from hookreg.engine.data.config import DataConfig, TrainDataConfig
 from hookreg.engine.data.feed import Feed, generator_caveats, set_epoch
-from hookreg.engine.data.reading import Read, Readers, SeededBatches, pinned, seed_batch
+from hookreg.engine.data.order import Order, sampled, shuffled
+from hookreg.engine.data.reading import Read, Readers, SeededBatches, pinned
 
 
 @dataclass(frozen=True, kw_only=True)
 class Loading:
-    train: bool
+    split: str
     batch_size: int
+    collate: Callable[[Any], Any]
+    sampler: Any
+    batches_per_step: int
     drop_last: bool
     num_workers: int
     leaves_out_errors: bool
@@ -39,12 +44,15 @@ class Loading:
     world_size: int
 
     @classmethod
-    def of(cls, task: Task, *, train: bool) -> Loading:
-        training, test = task.settings[TrainDataConfig], task.settings[TestDataConfig]
+    def of(cls, task: Task, split: str) -> Loading:
+        batching = task.run_state.splits.batching_of(split)
         return cls(
-            train=train,
-            batch_size=(not train and test.BATCHSIZE_PER_REPLICA) or training.BATCHSIZE_PER_REPLICA,
-            drop_last=train and training.DROP_LAST,
+            split=split,
+            batch_size=batching.batch_size,
+            collate=batching.collate or default_collate,
+            sampler=batching.sampler,
+            batches_per_step=task.settings[OptimizerConfig].accumulate_steps,
+            drop_last=split == "train" and task.settings[TrainDataConfig].DROP_LAST,
             num_workers=task.settings[DataConfig].NUM_DATALOADER_WORKERS,
             leaves_out_errors=task.settings[DataConfig].MAX_BAD_SAMPLES > 0,
             seed=task.settings[RunConfig].SEED_VALUE,
@@ -60,7 +68,7 @@ class Loading:
 
     def epoch_seed(self, epoch: int) -> int:
         """Test data is the same in every pass."""
-        return rng.derive_seed(self.seed, epoch if self.train else "test")
+        return rng.derive_seed(self.seed, epoch if self.split == "train" else "test")
 
 
 class SampledFeed(Feed):
@@ -73,25 +81,35 @@ class SampledFeed(Feed):
     is_sharded = True
 
     def __init__(self, dataset: Any, loading: Loading) -> None:
-        super().__init__(dataset, train=loading.train)
+        super().__init__(dataset, loading.split)
         self._stride = loading.batch_size * loading.world_size
         self.readers = Readers(loading.num_workers)
-        self._shares: _Shares | None = None
+        self._reading: SeededBatches | None = None
+        self._step_size = self._stride * loading.batches_per_step  # that this pass began with
         self.loading = loading
+
+    @property
+    def _size(self) -> int:
+        return len(self.data if self.loading.sampler is None else self.loading.sampler)
+
+    def _order(self, seed: int) -> Order:
+        if self.loading.sampler is not None:
+            return sampled(self.loading.sampler, self.epoch, seed, self._step_size)
+        return shuffled(self.data, seed) if self.loading.split == "train" else range(self._size)
 
     def _rest_of_epoch(self) -> Generator[LastBatch]:
         set_epoch(self.epoch, self.data)
-        seed = self.loading.epoch_seed(self.epoch)
-        order: Tensor | range = range(size := len(self.data))
-        if self.loading.train:
-            # Half the memory of int64, and the same permutation.
-            dtype = torch.int32 if size < 2**31 else torch.int64
-            order = torch.randperm(size, generator=torch.Generator().manual_seed(seed), dtype=dtype)
-        starts = range(self.position, size, self._stride)[: self.count_batches(self.position)]
-        self._shares = shares = _Shares(order, starts, self.loading)
+        loading, seed = self.loading, self.loading.epoch_seed(self.epoch)
+        starts = range(self.position, self._size, self._stride)[: self.count_batches(self.position)]
         self._fetched = 0
-        batches = SeededBatches(
-            self.data, shares, seed, default_collate, self.readers, self.loading.leaves_out_errors
+        self._reading = batches = SeededBatches(
+            self.data,
+            _Shares(self._order(seed), starts, loading),
+            seed,
+            loading.collate,
+            self.readers,
+            leaves_out_errors=loading.leaves_out_errors,
+            may_repeat=loading.sampler is not None,
         )
         for read in fetch(batches, self.loading):
             self._fetched += 1
@@ -103,21 +121,29 @@ class SampledFeed(Feed):
             )
 
     def failed_read(self) -> FailedRead | None:
-        if self._shares is None or self._fetched >= len(self._shares):
+        if self._reading is None or self._fetched >= len(self._reading):
             return None
-        indices = self._shares[self._fetched].tolist()
-        seed = partial(seed_batch, self.loading.epoch_seed(self.epoch), indices)
-        return FailedRead(self.data, indices, seed)
+        indices = self._reading.batches[self._fetched].tolist()
+        return FailedRead(self.data, indices, partial(self._reading.seed_batch, indices))
 
     def next_epoch(self) -> None:
         super().next_epoch()
-        self._shares = None  # a large index is freed before the next is made
+        self._reading = None  # a large index is freed before the next is made
+        self._step_size = self._stride * self.loading.batches_per_step
+
+    def state_dict(self) -> dict[str, Any]:
+        return super().state_dict() | {"step_size": self._step_size}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        super().load_state_dict(state)
+        own = self._stride * self.loading.batches_per_step
+        self._step_size = state.get("step_size", own) if self.position else own
 
     def advance(self, batches: Sequence[LastBatch]) -> None:
-        self.position = min(self.position + len(batches) * self._stride, len(self.data))
+        self.position = min(self.position + len(batches) * self._stride, self._size)
 
     def count_batches(self, position: int = 0) -> int:
-        whole, rest = divmod(len(self.data) - position, self._stride)
+        whole, rest = divmod(self._size - position, self._stride)
         return whole + (
             self.loading.rank < self.loading.takers(rest) and not self.loading.drop_last
         )
@@ -130,17 +156,21 @@ class SampledFeed(Feed):
         return self.count_batches() - self.count_batches(self.position)
 
     def layout(self) -> str:
-        return f"{len(self.data)} samples"
+        if (sampler := self.loading.sampler) is None:
+            return f"{len(self.data)} samples"
+        return f"{len(sampler)} of {len(self.data)} samples, by {type(sampler).__name__}"
 
     def caveats(self) -> list[str]:
-        return generator_caveats(self.data)
+        sampler = getattr(self.loading.sampler, "__dict__", {})
+        unseeded = [value for name, value in sampler.items() if name != "generator"]
+        return generator_caveats(self.data) or generator_caveats([self.loading.collate, unseeded])
 
 
 @dataclass
 class _Shares(Sequence[Tensor]):
     """This rank's indices in each global batch, cut out when they are asked for."""
 
-    order: Tensor | range
+    order: Order
     starts: range
     loading: Loading
 

@@ -124,6 +124,7 @@ class DataParallel(Parallelism):
         own = {key: x for section in sections for key, x in section.items() if key in _SHARED_KEYS}
         own |= {f"the hooks of {event}": names for event, names in names_by_event(hooks).items()}
         own |= {"meters": list(task.meters), "having test data": task.test_data is not None}
+        own["their sets of data"] = list(task.run_state.splits.by_name)
         first, *others = self.gather(own)
         for rank, other in enumerate(others, 1):
             for what in (what for what in first if first[what] != other[what]):

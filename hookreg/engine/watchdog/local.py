@@ -43,9 +43,13 @@ class LocalWatch:
         self._said: set[str] = set()  # of this hang
         self._second_ctrl_c: float | None = None
 
+    @property
+    def _feed(self) -> Feed | None:
+        return self._feeds.get(self.task.run_state.progress.split)
+
     def idle_seconds(self) -> float:
         """For how long the run has been at the same place. Each call takes a look."""
-        task, feed = self.task, self._feeds.get(self.task.phase)
+        task, feed = self.task, self._feed
         reading = feed.readers.busy() if feed and task.sections.current == "data" else None
         progress = task.phase_idx, task.batches, task.sections.place, task.sections.waiting_at
         if (progress, reading) != self._progress:
@@ -66,7 +70,7 @@ class LocalWatch:
         """Lines on where the time is going, and the incident's fields for that."""
         frames, sections = frames_of(self.thread), self.task.sections
         is_loading = sections.current == "data" and sections.detail is None
-        reading = describe_reading(self._feeds.get(self.task.phase), frames) if is_loading else {}
+        reading = describe_reading(self._feed, frames) if is_loading else {}
         lines, stack = list(reading.values())[:4], format_stack(frames)
         workers = self.workers.collect() if is_loading else {}
         for pid, calls in list(workers.items())[:2]:

@@ -18,7 +18,7 @@ from hookreg.core.errors import some
 from hookreg.core.incident import Incident
 from hookreg.core.registry import register_hook
 from hookreg.core.task import Task
-from hookreg.diagnose.batches import Batch, DataDetector, in_both
+from hookreg.diagnose.batches import Batch, DataDetector, in_both, split_of
 
 MAX_SAMPLES = 32768  # fingerprints of each split
 RANKS_COMPARE_AT = 50  # an iteration, so that a long first epoch is not waited for
@@ -64,11 +64,14 @@ class Duplicates(DataDetector):
             self._compare_ranks(task)
         else:
             ranks = task.dist.gather_objects((self._train, self._test))
+            self._test = []
             with self.looking(task):
                 self._check_overlap(task, ranks)
 
     def _check_overlap(self, task: Task, ranks: list[Any]) -> None:
-        if _whole(task.test_data) is _whole(task.train_data):  # that is no accident
+        splits, split = task.run_state.splits, split_of(task)
+        # Neither is an accident: a set may be there to evaluate on training samples.
+        if split in splits.extra or _whole(splits.by_name[split]) is _whole(task.train_data):
             return
         # Ranks that read the same samples must not pass for data with few distinct ones.
         train: Counter[int] = Counter()
@@ -79,19 +82,20 @@ class Duplicates(DataDetector):
             return
         leaked = [index for fingerprint, index in test if fingerprint in common]
         samples = sorted(index for index in leaked if index is not None)
+        name = "validation" if split == "val" else split
         message = (
-            f"{len(leaked)} of the {len(test)} test samples that were compared are also in the "
+            f"{len(leaked)} of the {len(test)} {name} samples that were compared are also in the "
             "training data, value for value.\n"
-            + (f"Test samples: {some(map(str, samples))}.\n" if samples else "")
-            + "The test score is too good. Cut both splits from one shuffle, and drop duplicates "
-            "before that."
+            + (f"{name.capitalize()} samples: {some(map(str, samples))}.\n" if samples else "")
+            + f"The {name} score is too good. Cut both splits from one shuffle, and drop "
+            "duplicates before that."
         )
         details = {"in_both": len(leaked), "compared": len(test)}
         incident = Incident("test_overlap", message, samples=samples[:100] or None, details=details)
-        self.warn(task, "overlap", incident)
+        self.warn(task, "overlap" if split == "test" else split, incident)
 
     def _check_loader(self, task: Task) -> None:
-        if (loader := _loader(task)) is None:  # a loop of the user's may reuse a batch on purpose
+        if (loader := _loader(task)) is None or _has_sampler(task):  # which may repeat on purpose
             return
         workers, batches = getattr(loader, "num_workers", 0), self._train
         is_stream = isinstance(getattr(loader, "dataset", None), IterableDataset)
@@ -127,7 +131,7 @@ class Duplicates(DataDetector):
 
     def _compare_ranks(self, task: Task) -> None:
         """All ranks come here, whatever each has seen or failed at."""
-        if task.world_size > 1:
+        if task.world_size > 1 and not _has_sampler(task):
             first = {n: x for n, x in self._train.items() if n < self.first_batches}
             ranks = task.dist.gather_objects(first)
             with self.looking(task):
@@ -152,6 +156,12 @@ class Duplicates(DataDetector):
             else:
                 continue
             self.warn(task, "ranks", Incident("repeated_samples", message))
+
+
+def _has_sampler(task: Task) -> bool:
+    """Then hookreg shares out what it draws."""
+    batching = task.run_state.splits.batching.get("train")
+    return batching is not None and batching.sampler is not None
 
 
 def _counted(batches: Batches) -> Counter[int]:

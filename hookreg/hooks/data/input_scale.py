@@ -14,7 +14,7 @@ from hookreg.core.incident import Incident
 from hookreg.core.modules import named_modules
 from hookreg.core.registry import register_hook
 from hookreg.core.task import Task
-from hookreg.diagnose.batches import Batch, DataDetector
+from hookreg.diagnose.batches import Batch, DataDetector, split_of
 
 RAW = 40  # root mean square. Pixels from 0 to 255 have over 80, and normalised inputs about 1
 MIN_SAMPLES = 64
@@ -60,6 +60,7 @@ class InputScale(DataDetector):
     def conclude(self, task: Task) -> None:
         with self.looking(task):
             (self._check_drift if task.train else self._check_test)(task)
+        self._test = []
 
     def _check_raw(self, task: Task) -> None:
         if task.last_batch.is_filler or not (scale := _measure(Batch(task))):
@@ -80,16 +81,21 @@ class InputScale(DataDetector):
             self.warn(task, "raw", Incident("input_scale", message, module=name[1]))
 
     def _check_test(self, task: Task) -> None:
+        splits, split = task.run_state.splits, split_of(task)
+        # An extra set may differ on purpose, and a batch transform changes only the training data.
+        if split in splits.extra or splits.batching["train"].transform is not None:
+            return
         if any(map(_is_ordered, (self._test, *self._train.values()))):
             return
         # Data that changes by epoch is not to be blamed on the test set.
         epochs = [_typical(scales, MIN_SAMPLES) for scales in self._train.values()]
         test = _typical(self._test, MIN_SAMPLES)
         if test and epochs and all(train and _differ(train, test) for train in epochs):
+            name = "validation" if split == "val" else split
             message = (
-                f"the test inputs are on another scale than the training inputs.\nTraining: "
-                f"{epochs[0]}.\nTest:     {test}.\nNormalise both in the same way, with the "
-                "training data's mean and std."
+                f"the {name} inputs are on another scale than the training inputs.\nTraining: "
+                f"{epochs[0]}.\n{name.capitalize() + ':':<9} {test}.\nNormalise both in the same "
+                "way, with the training data's mean and std."
             )
             self.warn(task, "test", Incident("input_scale", message))
 

@@ -1,15 +1,17 @@
-"""Warns of a learning rate that has fallen to nothing while most of the run lies ahead."""
+"""Warns of a schedule that does not fit the run, and of a rate that has fallen to nothing early."""
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
-from torch.optim.lr_scheduler import ReduceLROnPlateau
-
+from hookreg.core import schedulers
 from hookreg.core.incident import Incident
+from hookreg.core.log import log
 from hookreg.core.registry import register_hook
 from hookreg.core.task import Task
 from hookreg.diagnose.detector import Detector
+from hookreg.diagnose.schedule_length import misfits
 
 EVERY = 8
 DEAD = 1e-4  # of the highest rate
@@ -22,7 +24,18 @@ class DeadSchedule(Detector):
     peak = 0.0
     dead_since: int | None = None
 
+    def on_start(self, task: Task) -> None:
+        if task.settings.test_only:
+            return
+        for misfit in misfits(task):
+            if misfit.ends_early:
+                self.warn(task, "", Incident("schedule_length", misfit.message))
+            else:  # as in any short trial of a long recipe
+                log.warning("Notice: %s", misfit.message)
+
     def next_look(self, task: Task) -> float:
+        if ("schedule_length", "") in self.reported:
+            return math.inf
         return task.iteration + -task.iteration % EVERY
 
     def on_update(self, task: Task) -> None:
@@ -38,9 +51,9 @@ class DeadSchedule(Detector):
             self.dead_since = None
         elif self.dead_since is None:
             self.dead_since = task.iteration
-        elif _is_early(task, self.dead_since) and not isinstance(task.scheduler, ReduceLROnPlateau):
+        elif _is_early(task, self.dead_since) and not schedulers.plateaus(task.scheduler):
             length = "" if task.max_iteration is None else f" of {task.max_iteration}"
-            who = "The schedule" if task.scheduler is None else type(task.scheduler).__name__
+            who = schedulers.class_names(task.scheduler) or "The schedule"
             message = (
                 f"the learning rate has been next to nothing since iteration {self.dead_since}"
                 f"{length}.\n{who} has taken it from {self.peak:.3g} to {rate:.3g}, so the weights "

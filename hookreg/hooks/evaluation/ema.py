@@ -70,7 +70,7 @@ class Ema(Hook):
             self.load_state_dict(self._restored)
         self._meters = copy.deepcopy(task.meters) if self.has_meters else {}
         for name, meter in self._meters.items():
-            task.hook_meters[f"{name}_{self.name}"] = meter, ["train", "test"]
+            task.hook_meters[f"{name}_{self.name}"] = meter, task.run_state.splits.meters.get(name)
         if task.ema_model is None:
             task.ema_model, task.ema_meters = self.model, self._meters
 
@@ -92,7 +92,8 @@ class Ema(Hook):
         assert self._average is not None
         self._average.follow()  # a lazy layer now has its first values
         batch = task.last_batch
-        if not self._meters or batch.is_filler or task.services.step_is_vetoed():
+        meters = {n: x for n, x in self._meters.items() if n in task.run_state.phase.own_meters}
+        if not meters or batch.is_filler or task.services.step_is_vetoed():
             return
         sample = own_copy(batch.sample)
         if self._device != task.device:
@@ -112,7 +113,7 @@ class Ema(Hook):
                 buffers.restore()
         if self._device != task.device:
             output = to_device(output, task.device)
-        task.update_meters(self._meters, output, batch.target)
+        task.update_meters(meters, output, batch.target)
 
     def on_update(self, task: Task) -> None:
         if task.updates % self.every == 0:

@@ -41,7 +41,7 @@ class Knn(Hook):
         self._bank = self._labels = torch.empty(0)
 
     def on_start(self, task: Task) -> None:
-        if task.test_data is None:
+        if not task.run_state.splits.evaluated:
             return
         modules = named_modules(task.base_model)
         if self.layer not in modules:
@@ -51,7 +51,7 @@ class Knn(Hook):
         self._samples = task.services.samples("train", needed_by=self.name)
         self._batch_size = task.services.batch_size("test")
         _labels(task, next(self._samples.read(torch.zeros(1, 1, dtype=torch.int64))))
-        task.hook_meters[f"{self.name}_top1"] = self._top1, ["test"]
+        task.hook_meters[f"{self.name}_top1"] = self._top1, ["val", "test"]
 
     def on_phase_start(self, task: Task) -> None:
         if task.train:

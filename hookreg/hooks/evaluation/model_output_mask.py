@@ -12,6 +12,7 @@ from torch import Tensor
 from hookreg.core.errors import ConfigError
 from hookreg.core.hook import Hook, Switch
 from hookreg.core.registry import register_hook
+from hookreg.core.splits import data_name
 from hookreg.core.task import Task
 
 KEY = "METERS.model_output_mask"
@@ -25,26 +26,30 @@ class ModelOutputMask(Hook):
     config_switch = Switch(KEY, default=False)
 
     def on_start(self, task: Task) -> None:
-        if task.test_data is None:
-            return
-        samples = task.services.samples("test", needed_by=self.name)
+        present = {split: self._classes(task, split) for split in task.run_state.splits.evaluated}
+        if present:
+            task.meter_filters.append(partial(_masked, task, present))
+
+    def _classes(self, task: Task, split: str) -> Tensor:
+        samples = task.services.samples(split, needed_by=self.name)
         own = torch.arange(len(samples))[task.rank :: task.world_size]
         labels: set[int] = set()
-        for batch in samples.read(own.split(task.services.batch_size("test"))):
+        for batch in samples.read(own.split(task.services.batch_size(split))):
             target = task.batch_target(batch)
             if not isinstance(target, Tensor) or target.is_floating_point():
-                raise ConfigError(f"{KEY} needs class numbers as the test data's targets.")
+                raise ConfigError(f"{KEY} needs class numbers as the {data_name(split)}'s targets.")
             labels.update(target.unique().tolist())
         present = sorted(set().union(*task.dist.gather_objects(labels)))
-        task.meter_filters.append(partial(_masked, task, torch.tensor(present, device=task.device)))
+        return torch.tensor(present, device=task.device)
 
 
-def _masked(task: Task, present: Tensor, output: Any) -> Any:
+def _masked(task: Task, present: dict[str, Tensor], output: Any) -> Any:
     if task.train:
         return output
     if isinstance(output, list):
         return [_masked(task, present, scores) for scores in output]
     if not isinstance(output, Tensor) or output.ndim < 2:
         raise ConfigError(f"{KEY} needs scores of [batch, classes] as the model's output.")
-    is_absent = ~torch.isin(torch.arange(output.shape[1], device=output.device), present)
+    classes = torch.arange(output.shape[1], device=output.device)
+    is_absent = ~torch.isin(classes, present[task.run_state.progress.split])
     return output.masked_fill(is_absent.view(-1, *[1] * (output.ndim - 2)), -math.inf)

@@ -143,7 +143,7 @@ class CheckNan(Hook):
 
     def _with_dump(self, task: Task, incident: Incident) -> Incident:
         dumps = task.checkpoint_folder / "incidents"
-        step = f"{task.iteration}" if task.train else f"{task.iteration}-test{task.batches}"
+        step = task.run_state.progress.step_name
         rank = f"-rank{task.rank}" if task.world_size > 1 else ""
         folder = dumps / f"{step}-{incident.kind}{rank}"
         if rank and incident.details.get("unexplained"):

@@ -68,7 +68,8 @@ class Metrics(Hook):
             for name, value in task.metrics.items()
             if name not in POSITION_FIELDS and isinstance(value, int | float)
         )
-        log.info("%-5s epoch %d, iteration %d: %s", task.phase, task.epoch, task.iteration, results)
+        split = task.run_state.progress.split
+        log.info("%-5s epoch %d, iteration %d: %s", split, task.epoch, task.iteration, results)
 
 
 def _keep_lines(path: Path, is_past: Callable[[Any], bool], *, is_new_run: bool) -> None:

@@ -67,8 +67,15 @@ class Progress(Hook):
             task.log(rolling_step_seconds=seconds, rolling_eta_seconds=eta)
         speed = samples * task.world_size / seconds
         task.log(samples_per_second=speed, **_loss_parts(task))
+        traits, rates = task.task_traits, task.run_state.optimization.group_lrs
+        more = {f"lr.{name}": rate for name, rate in rates.items()}
+        more |= {name: function(task.step_loss) for name, function in traits.from_loss.items()}
+        if unit := traits.weight_unit:
+            weight = task.run_state.step.weight * task.world_size
+            more[f"{unit}_per_second"] = speed = weight / seconds
+        task.log(**{name: value for name, value in more.items() if name not in task.logged})
 
-        status = [f"loss {task.step_loss:.4g}", f"{speed:,.0f} samples/s"]
+        status = [f"loss {task.step_loss:.4g}", f"{speed:,.0f} {unit or 'samples'}/s"]
         if task.step_lr is not None:
             status.insert(1, f"lr {task.step_lr:.3g}")
         if eta is not None:

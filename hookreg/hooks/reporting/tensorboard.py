@@ -19,6 +19,7 @@ from hookreg.core.hook import Hook, Stage, Switch
 from hookreg.core.incident import Incident
 from hookreg.core.log import as_plain_text
 from hookreg.core.registry import register_hook
+from hookreg.core.splits import ROLES
 from hookreg.core.state.progress import POSITION_FIELDS
 from hookreg.core.task import Task
 from hookreg.diagnose.layers import is_leaf, watching_layers
@@ -116,9 +117,10 @@ class TensorBoard(Hook):
             self._histograms(task, gradients=self.gradients)
 
     def on_phase_end(self, task: Task) -> None:
-        writer = self._open(task)
+        writer, split = self._open(task), task.run_state.progress.split
+        title = split.title() if split in ROLES else split
         for name, value in _numbers(task.metrics).items():
-            writer.add_scalar(f"{task.phase.title()}_phase/{name}", value, task.iteration)
+            writer.add_scalar(f"{title}_phase/{name}", value, task.iteration)
         if task.train:
             self._histograms(task, gradients=self.gradients)
         writer.flush()

@@ -68,7 +68,7 @@ class Wandb(Hook):
             self._send(task, "step", {"loss": task.step_loss, "lr": task.step_lr} | task.logged)
 
     def on_phase_end(self, task: Task) -> None:
-        self._send(task, task.phase, task.metrics)
+        self._send(task, task.run_state.progress.split, task.metrics)
 
     def on_incident(self, task: Task, incident: Incident) -> None:
         self.incidents += 1
@@ -78,6 +78,8 @@ class Wandb(Hook):
 
     def _send(self, task: Task, section: str, values: dict[str, Any]) -> None:
         named = {f"{section}/{n}": x for n, x in values.items() if n not in POSITION_FIELDS}
+        if values.get("split") == section:
+            del named[f"{section}/split"]
         try:
             self._run.log(named | {"iteration": task.iteration})
         except Exception as error:  # a tracker is not worth the run

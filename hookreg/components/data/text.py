@@ -1,0 +1,173 @@
+"""Blocks of tokens: from a text file, or from a file of token ids that stays on disk."""
+
+from __future__ import annotations
+
+import copy
+import importlib
+import inspect
+from collections.abc import Iterator, Sized
+from functools import cached_property, partial
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from pydantic import Field, PositiveInt
+from torch import Tensor
+from torch.utils.data import Dataset
+
+from hookreg.core.errors import ConfigError
+from hookreg.core.registry import register_dataset
+
+MAX_TEXT_BYTES = 1 << 30
+_CHUNK = 1 << 18  # characters for one call of a tokenizer, whose memory is many times the text's
+_WINDOWS, _WINDOW = 256, 8192  # of tokens, that are read to find the largest
+Tokens = NDArray[np.integer[Any]]
+
+
+class TokenBlocks(Dataset[dict[str, Tensor]]):
+    """Consecutive blocks of `length` tokens. What is left over at the end is not used."""
+
+    shuffles_lazily = True  # a table of a large file's blocks would take gigabytes
+
+    def __init__(self, source: Tokens | partial[Tokens], length: int, vocab_size: int) -> None:
+        self._source = source
+        self.length = length
+        self.vocab_size = vocab_size
+        self.notices: list[str] = []
+        self.start, self.stop = 0, len(self._tokens)
+
+    @cached_property
+    def _tokens(self) -> Tokens:
+        return self._source() if isinstance(self._source, partial) else self._source
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A worker maps the file anew, where pickling would copy it."""
+        return {name: value for name, value in vars(self).items() if name != "_tokens"}
+
+    def __len__(self) -> int:
+        count = self.stop - self.start
+        return count // self.length or int(count > 1)  # a short file is one short block
+
+    def __getitem__(self, index: int) -> dict[str, Tensor]:
+        start = self.start + range(len(self))[index] * self.length
+        block = self._tokens[start : min(start + self.length, self.stop)]
+        tokens = torch.from_numpy(np.array(block, dtype=np.int64))
+        return {"input_ids": tokens, "labels": tokens.clone()}
+
+    def hold_out(self, fraction: float) -> tuple[TokenBlocks, TokenBlocks]:
+        """The start and the end. Neighbouring blocks are too alike to be drawn at random."""
+        head, tail = copy.copy(self), copy.copy(self)
+        head.stop = tail.start = self.stop - round(fraction * self.stop)
+        return head, tail
+
+
+@register_dataset("text")
+def text(
+    root: Path,
+    length: Annotated[int, Field(ge=2)] = 128,
+    tokenizer: Any = None,
+    dtype: Literal["uint8", "uint16", "int32", "uint32", "int64"] = "uint16",
+    vocab_size: PositiveInt | None = None,
+) -> TokenBlocks:
+    """A .npy file, or a .bin file of `dtype`, holds token ids. Any other holds UTF-8 text."""
+    if not root.is_file():
+        raise ConfigError(f"{root} is not a file. DATA.ROOT names a file of text or of tokens.")
+    if not root.stat().st_size:
+        raise ConfigError(f"{root} is empty.")
+    if isinstance(tokenizer, str):
+        tokenizer = _pretrained_tokenizer(tokenizer)
+    if tokenizer is not None:
+        vocab_size = vocab_size or _vocabulary(tokenizer)
+    if root.suffix.lower() in (".bin", ".npy"):
+        return _token_file(root.resolve(), length, dtype, vocab_size)
+    content = _read_text(root)
+    if tokenizer is None:
+        return TokenBlocks(np.frombuffer(content.encode(), np.uint8), length, vocab_size or 256)
+    tokens = np.concatenate([_encode(tokenizer, chunk) for chunk in _chunks(content)])
+    return TokenBlocks(tokens, length, max(vocab_size or 0, int(tokens.max(initial=0)) + 1))
+
+
+def _read_text(path: Path) -> str:
+    if path.stat().st_size > MAX_TEXT_BYTES:
+        raise ConfigError(f"{path} has over 1 GiB of text. Save its tokens as a .bin or .npy file.")
+    try:
+        content = path.read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError as error:
+        problem = f"{error.reason} at byte {error.start}"
+    else:
+        if "\0" not in content:
+            return content
+        problem = "it has zero bytes"
+    raise ConfigError(
+        f"{path} is not UTF-8 text: {problem}. Save it as UTF-8, or name a file of token ids .bin "
+        "or .npy."
+    )
+
+
+def _token_file(path: Path, length: int, dtype: str, vocab_size: int | None) -> TokenBlocks:
+    opener: partial[Tokens] = partial(np.load, path, mmap_mode="r")
+    if path.suffix.lower() == ".bin":
+        opener = partial(np.memmap, path, dtype, mode="r")
+    tokens = opener()
+    if tokens.ndim != 1 or tokens.dtype.kind not in "iu" or not len(tokens):
+        raise ConfigError(f"{path} holds {tokens.dtype} {list(tokens.shape)}, not a row of ids.")
+    stride = max(len(tokens) // _WINDOWS, _WINDOW)
+    # From a map each, so that none of the pages stay.
+    seen = np.concatenate(
+        [np.array(opener()[x : x + _WINDOW]) for x in range(0, len(tokens), stride)]
+    )
+    low, high = int(seen.min()), int(seen.max())
+    if low < 0 or high >= (vocab_size or 1 << 24):
+        raise ConfigError(
+            f"{path} has token ids from {low} to {high}, when read as {tokens.dtype}. Check dtype"
+            + (f", and the vocabulary of {vocab_size}." if vocab_size else ".")
+        )
+    blocks = TokenBlocks(opener, length, vocab_size or high + 1)
+    if vocab_size is None and stride > _WINDOW:
+        blocks.notices.append(
+            f"A sample of {path} has token ids up to {high}. If there are higher ones, set "
+            "DATA.TRAIN.DATASET.vocab_size."
+        )
+    return blocks
+
+
+def _pretrained_tokenizer(name: str) -> Any:
+    try:
+        transformers = importlib.import_module("transformers")
+    except ModuleNotFoundError:
+        raise ConfigError(
+            "A tokenizer's name needs its library: pip install transformers"
+        ) from None
+    return transformers.AutoTokenizer.from_pretrained(name)
+
+
+def _vocabulary(tokenizer: Any) -> int | None:
+    """As transformers, tiktoken and tokenizers give it."""
+    if not hasattr(tokenizer, "encode"):
+        raise ConfigError(f"The tokenizer, a {type(tokenizer).__name__}, has no encode(text).")
+    if isinstance(tokenizer, Sized):
+        return len(tokenizer)
+    for name in ("n_vocab", "vocab_size", "get_vocab_size"):
+        if size := getattr(tokenizer, name, None):
+            return int(size() if callable(size) else size)
+    return None
+
+
+def _chunks(content: str) -> Iterator[str]:
+    """Cut before a space, which begins a token in most vocabularies."""
+    start = 0
+    while (stop := content.find(" ", start + _CHUNK)) >= 0:
+        yield content[start:stop]
+        start = stop
+    yield content[start:]
+
+
+def _encode(tokenizer: Any, chunk: str) -> Tokens:
+    parameters = inspect.signature(tokenizer.encode).parameters
+    options = {"add_special_tokens": False} if "add_special_tokens" in parameters else {}
+    if hasattr(tokenizer, "model_max_length"):  # it would warn of a text longer than that
+        options["verbose"] = False
+    encoded = tokenizer.encode(chunk, **options)
+    return np.array(getattr(encoded, "ids", encoded), dtype=np.int32)

@@ -1,0 +1,138 @@
+"""Tasks by name: models that compute their own loss."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+from torch import Tensor
+
+from hookreg.core.batch import batch_part
+from hookreg.core.batch_parts import target_of
+from hookreg.core.errors import ConfigError
+from hookreg.core.log import log
+from hookreg.core.protocols import Meter
+from hookreg.core.registry import TASKS
+from hookreg.core.task import Task, Traits
+
+IGNORED = -100  # a label that is not predicted
+
+
+def _field(output: Any, name: str) -> Any:
+    return output.get(name) if isinstance(output, Mapping) else getattr(output, name, None)
+
+
+@TASKS.register("own_loss")
+class OwnLoss(Task):
+    """`model(**batch)` returns its loss, as Hugging Face's models do."""
+
+    _has_missed_logits = False
+
+    def forward(self, batch: Any) -> Any:
+        return self.model(**self._keywords(batch))
+
+    def _keywords(self, batch: Any) -> Mapping[str, Any]:
+        if not isinstance(batch, Mapping):
+            raise ConfigError(
+                f"This TASK calls model(**batch), so a batch is a dict, and the data gave a "
+                f"{type(batch).__name__}."
+            )
+        return batch
+
+    def compute_loss(self, output: Any, batch: Any) -> Tensor | Mapping[str, Any] | None:
+        is_plain = type(output) in (tuple, list)
+        loss = (
+            output
+            if isinstance(output, Tensor)
+            else output[0]
+            if is_plain
+            else _field(output, "loss")
+        )
+        if loss is None and self.train:
+            raise ConfigError(
+                f"This TASK takes the loss from the model, which returned none for a batch of "
+                f"{', '.join(batch)}. Hugging Face's models need labels for it."
+            )
+        # A mapping's other numbers are logged as the loss's terms.
+        return output if loss is not None and type(output) is dict else loss
+
+    def batch_target(self, batch: Any) -> Any:
+        return target_of(batch)
+
+    def update_meters(self, meters: Mapping[str, Meter], output: Any, target: Any) -> None:
+        is_plain = type(output) in (tuple, list) and len(output) > 1
+        if (logits := output[1] if is_plain else _field(output, "logits")) is not None:
+            super().update_meters(meters, *self._aligned(logits, target))
+        elif not self._has_missed_logits:
+            self._has_missed_logits = True
+            log.warning(
+                "Notice: the model returns no logits, so %s see nothing.", ", ".join(meters)
+            )
+
+    def _aligned(self, logits: Any, target: Any) -> tuple[Any, Any]:
+        return logits, target
+
+
+def perplexity(loss: float) -> float:
+    return math.inf if loss > 700 else math.exp(loss)
+
+
+@TASKS.register("causal_lm")
+class CausalLm(OwnLoss):
+    """The model predicts each label from the tokens before it, and so never a row's first."""
+
+    task_traits = Traits(weight_unit="tokens", from_loss={"perplexity": perplexity})
+
+    def _keywords(self, batch: Any) -> Mapping[str, Any]:
+        if "labels" in super()._keywords(batch):
+            return dict(batch)
+        if "input_ids" not in batch:
+            raise ConfigError(
+                f"TASK=causal_lm needs input_ids, and a batch has {', '.join(batch)}."
+            )
+        labels = batch["input_ids"]
+        if (mask := batch.get("attention_mask")) is not None:
+            labels = labels.masked_fill(mask == 0, IGNORED)
+        return {**batch, "labels": labels}
+
+    def batch_target(self, batch: Any) -> Any:
+        return self._keywords(batch)["labels"]
+
+    def batch_weight(self, batch: Any) -> float:
+        if not isinstance(labels := self.batch_target(batch), Tensor):
+            raise ConfigError(
+                "TASK=causal_lm needs batches of tensors. For lists of tokens, set "
+                "DATA.TRAIN.COLLATE_FUNCTION=pad."
+            )
+        return float((labels[..., 1:] != IGNORED).sum())
+
+    def _aligned(self, logits: Any, target: Any) -> tuple[Any, Any]:
+        return logits[..., :-1, :], target[..., 1:]
+
+
+@TASKS.register("detection")
+class Detection(Task):
+    """As torchvision's detectors: a dict of losses in training, and predictions in evaluation."""
+
+    task_traits = Traits(collate="list", meter_splits=("val", "test"), evaluates_loss=False)
+
+    def forward(self, batch: Any) -> Any:
+        images = list(batch_part(batch, "input"))
+        if not self.train:
+            return self.model(images)
+        return self.model(images, list(batch_part(batch, "target")))
+
+    def compute_loss(self, output: Any, batch: Any) -> Mapping[str, Any] | None:
+        if not self.train:
+            return None
+        if not isinstance(output, Mapping):
+            raise ConfigError(
+                "TASK=detection expects a dict of losses from a model in training mode, and got a "
+                f"{type(output).__name__}."
+            )
+        return {"loss": sum(output.values()), **output}
+
+    def batch_target(self, batch: Any) -> Any:
+        targets = super().batch_target(batch)
+        return None if targets is None else list(targets)

@@ -1,0 +1,102 @@
+"""One dataset that the config names."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from hookreg.components.data import text
+from hookreg.components.data.image_folder import ImageFolder, image_folder, images_for_testing
+from hookreg.components.data.image_splits import find_splits
+from hookreg.components.data.subsets import whole
+from hookreg.config.components import Component
+from hookreg.config.signatures import options_of
+from hookreg.config.validation import Config
+from hookreg.config.values import convert
+from hookreg.core.errors import ConfigError
+from hookreg.core.settings import RunConfig
+from hookreg.engine.data import is_indexable
+from hookreg.engine.data.config import DataConfig
+
+
+def build_dataset(config: Config, dataset: Component, role: str, train: Any = None) -> Any:
+    """None for an image folder that lacks the test split. `train` gives such a folder's labels."""
+    if is_image_folder(dataset) and dataset.arguments.get("split", role) != "train":
+        return _images(config, dataset, role, whole(train))
+    supplied: dict[str, Any] = {}
+    if dataset.wants("split"):
+        supplied["split"] = _split(dataset, role)
+    if dataset.needs("root") or (dataset.wants("root") and config[DataConfig].ROOT):
+        supplied["root"] = _required_root(config, dataset)
+    data = dataset.build(**supplied)
+    if not dataset.built_in and dataset.nested_name() and is_indexable(data):
+        with dataset.blaming_nested_names():
+            data[0]
+    return data
+
+
+def _split(dataset: Component, role: str) -> str:
+    split = role if role in ("train", "val") else "test"
+    try:
+        convert("split", split, options_of(dataset.factory).named["split"].annotation)
+    except ConfigError:
+        advice = " Or hold out some training data with DATA.VAL.FRACTION." * (role == "val")
+        raise ConfigError(
+            f"{dataset.key} has no split called {split}. Choose one with +{dataset.key}.split=..."
+            + advice
+        ) from None
+    return split
+
+
+def root_of(config: Config, dataset: Component) -> Path | None:
+    root: Path | None = dataset.arguments.get("root") or config[DataConfig].ROOT
+    return root
+
+
+def _required_root(config: Config, dataset: Component) -> Path:
+    if (root := root_of(config, dataset)) is None:
+        kind = "FILE" if dataset.factory is text else "FOLDER"
+        raise ConfigError(f"DATA.ROOT is required for this data. Add DATA.ROOT={kind}.")
+    return root
+
+
+def is_image_folder(dataset: Component | None) -> bool:
+    return dataset is not None and dataset.named and dataset.factory is image_folder
+
+
+def has_only_test_images(config: Config, train: Component) -> bool:
+    if not (config[RunConfig].TEST_ONLY and is_image_folder(train)):
+        return False
+    root = root_of(config, train)
+    return root is None or find_splits(root).train is None
+
+
+def _images(config: Config, dataset: Component, role: str, train: Any) -> Any:
+    root = _required_root(config, dataset)
+    # A root with no splits is all for testing, unless it may be what is trained on.
+    if isinstance(train, ImageFolder):
+        is_elsewhere = train.folder.resolve() != root.resolve()
+    else:
+        is_elsewhere = not dataset.wants("root") and root != config[DataConfig].ROOT
+    is_asked_for = config[RunConfig].TEST_ONLY and (train is None or not dataset.wants("root"))
+    arguments = dict(dataset.arguments)
+    split = arguments.pop("split", "val" if role == "val" else "test")
+    images = replace(dataset, factory=images_for_testing, arguments=arguments).build(
+        train, root=root, may_be_all=is_elsewhere or is_asked_for, role=split
+    )
+    if images is None and role != "test":
+        raise ConfigError(
+            f"{dataset.key}: {root} has no {split} folder with labelled images. To read a folder "
+            f"of classes, add +{dataset.key}.root=FOLDER."
+        )
+    if (
+        images is None
+        and config[RunConfig].TEST_ONLY
+        and not config.tree["DATA"]["VAL"]["FRACTION"]
+    ):
+        raise ConfigError(
+            f"TEST_ONLY needs test data, and {root} has no test or val folder. To test on a folder "
+            "of classes, add +DATA.TEST.DATASET.root=FOLDER."
+        )
+    return images

@@ -1,0 +1,57 @@
+"""A task's meters, and the splits that each is for."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping, Sequence
+
+from hookreg.components.data import digits
+from hookreg.config.validation import Config, check_meter_name
+from hookreg.core.errors import ConfigError, suggest
+from hookreg.core.protocols import Meter
+from hookreg.core.splits import ROLES, Splits
+from hookreg.core.task import Traits
+
+INHERITED = (
+    "The meter top1, an accuracy, comes from the default DATA=digits and may not fit your task. "
+    "Pass meters= to build_task, or set METERS.top1=null."
+)
+
+
+def check_meters(meters: Mapping[str, Meter]) -> None:
+    if not hasattr(meters, "items"):
+        raise ConfigError("meters is a mapping from the name to log to the meter.")
+    for name, meter in meters.items():
+        check_meter_name(name)
+        if not all(hasattr(meter, method) for method in ("update", "compute", "reset")):
+            raise ConfigError(f"The meter {name} needs update(output, target), compute and reset.")
+
+
+def is_top1_inherited(config: Config, given: Collection[str]) -> bool:
+    """Whether the default data's meter is left over in a task that may not classify at all."""
+    has_own_task = "task_class" in given or config.tree["TASK"] is not None
+    dataset = config.splits["train"].dataset
+    return (
+        has_own_task
+        and {"model", "train_data"} <= set(given)
+        and "meters" not in given
+        and dataset is not None
+        and dataset.factory is digits
+        and config.tree["METERS"].get("top1") == {"name": "accuracy", "topk": 1}
+    )
+
+
+def meter_splits(
+    configured: Mapping[str, list[str]], meters: Mapping[str, Meter], splits: Splits, traits: Traits
+) -> dict[str, Sequence[str]]:
+    """By the config, or by a meter's `splits` if that names some, or by the task."""
+    valid = {*ROLES, *splits.by_name}
+    chosen: dict[str, Sequence[str]] = {}
+    for name, meter in meters.items():
+        for split in set(configured.get(name, ())) - valid:
+            raise ConfigError(f"METERS.{name}.splits: there is no {split}. {suggest(split, valid)}")
+        own = getattr(meter, "splits", None)
+        names_splits = isinstance(own, list | tuple) and own and all(x in list(valid) for x in own)
+        wanted = configured.get(name, own if names_splits else traits.meter_splits)
+        if wanted is not None:
+            chosen[name] = wanted
+    return chosen

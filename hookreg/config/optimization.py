@@ -1,0 +1,136 @@
+"""The optimizer and its schedule: from the config, or as they were given."""
+
+from __future__ import annotations
+
+from typing import Any, cast
+
+from torch import nn
+from torch.optim import Optimizer
+
+from hookreg.components import optimizers
+from hookreg.components.param_groups import KEY, Grouping
+from hookreg.components.schedules import Constant
+from hookreg.config.components import Component, required
+from hookreg.config.notices import has_decay
+from hookreg.config.validation import Config
+from hookreg.core import optimizer_list, schedulers
+from hookreg.core.errors import ConfigError
+from hookreg.core.optimizer_list import OptimizerList
+from hookreg.core.schedulers import SchedulerList
+from hookreg.core.state.optimization import LrFactor, Optimization, OptimizerConfig, needs_closure
+
+
+def as_one(optimizer: Any, scheduler: Any = None) -> tuple[Any, Any]:
+    """Each may be a list, or None."""
+    listed = [list(x) if isinstance(x, list | tuple) else [x] for x in (optimizer, scheduler)]
+    own, scheduling = ([part for part in parts if part is not None] for parts in listed)
+    for name, parts in (("optimizer", own), ("scheduler", scheduling)):
+        for part in parts:
+            if isinstance(part, type):
+                raise ConfigError(f"{name} is the class {part.__name__}. Pass an instance of it.")
+    if optimizer is not None and not own:
+        raise ConfigError("optimizer is an empty list.")
+    known = [x for each in own for x in (each, *optimizer_list.members(each))]
+    if any(getattr(each, "optimizer", known and known[0]) not in known for each in scheduling):
+        raise ConfigError("A scheduler was given, so it needs that one's optimizer.")
+    if len(own) > 1 and (with_closure := next(filter(needs_closure, own), None)):
+        name = type(with_closure).__name__
+        raise ConfigError(f"{name} runs the loss again, and cannot share it with other optimizers.")
+    return (
+        OptimizerList(own) if len(own) > 1 else next(iter(own), None),
+        SchedulerList(scheduling) if len(scheduling) > 1 else next(iter(scheduling), None),
+    )
+
+
+def build_optimization(config: Config, model: nn.Module, loss: object) -> Optimization:
+    settings, component = config[OptimizerConfig], required(config.optimizer, "OPTIMIZER")
+    grouping = Grouping(model, loss, config.groups)
+    frozen_norms = grouping.freeze()
+    if settings.pass_model:
+        optimizer = _from_model(config, component, model)
+    else:
+        optimizer = _from_groups(config, component, grouping, model, loss)
+    scales = [x.get("lr_scale", 1) if settings.pass_model else 1 for x in optimizer.param_groups]
+    scheduler, lr_factor = _schedule(config.schedule, optimizer, scales)
+    return Optimization(settings, optimizer, scheduler, lr_factor, frozen_norms)
+
+
+def _from_model(config: Config, component: Component, model: nn.Module) -> Optimizer:
+    is_class = isinstance(component.factory, type) and component.factory.__module__.startswith(
+        "torch."
+    )
+    if component.built_in or is_class:
+        raise ConfigError(
+            "OPTIMIZER.pass_model is for a factory that takes the model, such as "
+            "timm.optim.create_optimizer_v2. This optimizer takes parameters."
+        )
+    for name in (name for name, group in config.groups.items() if not group.frozen):
+        raise ConfigError(
+            f"{KEY}.{name}: with OPTIMIZER.pass_model the factory makes the groups, so a group can "
+            "only be frozen."
+        )
+    return _checked(component.build(model))
+
+
+def _from_groups(
+    config: Config, component: Component, grouping: Grouping, model: nn.Module, loss: object
+) -> Optimizer:
+    settings = config[OptimizerConfig]
+    groups = grouping.for_optimizer(
+        regularize_bn=settings.regularize_bn or not has_decay(config),
+        regularize_bias=settings.regularize_bias or not has_decay(config),
+    )
+    supplied: dict[str, Any] = {"model": model} if component.wants("model") else {}
+    modules = [part for part in (model, loss) if isinstance(part, nn.Module)]
+    if component.built_in and component.wants("fused") and all(map(optimizers.can_fuse, modules)):
+        supplied["fused"] = True
+    optimizer = _checked(component.build(groups, **supplied))
+    for name, wanted in config.groups.items():
+        if wanted.weight_decay is not None and not has_decay(config):
+            raise ConfigError(f"{KEY}.{name}.weight_decay: this optimizer has no weight decay.")
+        own = [group for group in optimizer.param_groups if group.get("name") == name]
+        if wanted.lr_factor != 1 and not (own and all(x.get("lr") is not None for x in own)):
+            raise ConfigError(f"{KEY}.{name}.lr_factor: this optimizer has no rate for the group.")
+        for group in own if wanted.lr_factor != 1 else ():
+            group["lr"] = group["lr"] * wanted.lr_factor
+    return optimizer
+
+
+def _checked(built: Any) -> Optimizer:
+    optimizer, _ = as_one(built)
+    if not hasattr(optimizer, "param_groups"):
+        raise ConfigError(f"OPTIMIZER has to give an optimizer, not {built!r:.80}.")
+    return cast(Optimizer, optimizer)
+
+
+def _schedule(
+    component: Component | None, optimizer: Optimizer, scales: list[float]
+) -> tuple[Any, LrFactor | None]:
+    """A scheduler or a factor on the learning rate, or neither. `scales` are the groups' own."""
+    unscaled = [dict(group) for group in optimizer.param_groups]
+    for group, scale in zip(optimizer.param_groups, scales, strict=True):
+        if scale != 1:
+            group["lr"] = group["lr"] * scale
+    if component is None:
+        return None, None
+    if not component.named:
+        scheduler = _scheduler(component, optimizer)
+        if set(scales) != {1} and any(map(schedulers.is_timms, schedulers.members(scheduler))):
+            for group, was in zip(optimizer.param_groups, unscaled, strict=True):
+                group.clear()  # timm's apply the scale themselves
+                group.update(was)
+            scheduler = _scheduler(component, optimizer)
+        return scheduler, None
+    factor = component.build()
+    if factor == Constant():  # leaves the rate to any hook that sets it
+        return None, None
+    for group in optimizer.param_groups:
+        group["initial_lr"] = group["lr"]
+    return None, factor
+
+
+def _scheduler(component: Component, optimizer: Optimizer) -> Any:
+    built = component.build(optimizer)
+    if isinstance(built, tuple) and isinstance(built[-1], int):  # timm's gives the epochs too
+        built = built[0]
+    return SchedulerList(built) if isinstance(built, list | tuple) else built
