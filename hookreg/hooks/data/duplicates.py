@@ -38,9 +38,11 @@ class Duplicates(DataDetector):
 
     def look(self, task: Task, batch: Batch, number: int) -> None:
         if task.train and self._room > 0:
+            if not self._train:  # half as many large batches hold enough samples
+                self.first_batches = 64 if batch.size >= 64 else 128
             self._train[number] = batch.fingerprints()
             self._room -= max(len(self._train[number]), 1)
-            if number in (31, 127):
+            if number in (31, self.first_batches - 1):
                 self._check_loader(task)
         elif not task.train and len(self._test) < MAX_SAMPLES:
             indices = task.last_batch.indices or ()
