@@ -8,6 +8,8 @@ import os
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
+from functools import partial
+from importlib.metadata import version
 from pathlib import Path
 from typing import NoReturn
 
@@ -23,23 +25,32 @@ from hookreg.config.hook_entries import check_plan
 from hookreg.config.overrides import accept
 from hookreg.config.search_path import not_searching, searching
 from hookreg.config.settings import in_sweep
-from hookreg.config.validation import validate
+from hookreg.config.validation import Config, validate
 from hookreg.config.versions import VERSION_BASE
 from hookreg.core.errors import ConfigError, RankFailed, TrainingAborted, exit_status, suggest
 from hookreg.core.hook import names_by_event
 from hookreg.core.log import as_plain_text
+from hookreg.engine import launches
 from hookreg.engine.parallel.group import DistributedConfig, world_size
 from hookreg.launcher import RanksEnded, launch_ranks
-from hookreg.sweeps import run_job
+from hookreg.report.comparison import Comparison, runs_in
+from hookreg.saved_runs import predicting, testing
+from hookreg.saved_runs.exporting import export
+from hookreg.saved_runs.run import SavedRun
+from hookreg.sweeps import FolderNote, ending_with_a_table, run_job
 
 USAGE = """\
 usage: hookreg COMMAND [ARGUMENTS]
 
-  train [OVERRIDES]   Train, or resume CHECKPOINT.DIR. --help lists the config groups.
-  check [OVERRIDES]   Probe the model, loss and data for faults. Exit 3 if it finds any.
-  hooks [OVERRIDES]   Print the hooks in firing order, and the key that turned each on or off.
-  replay INCIDENT_DIR Run a failed step again and print where it breaks. --debug stops there.
-  report RUN_DIR      Write report.html there: the outcome, curves and incidents, on one page.
+  train [OVERRIDES]            Train, or resume CHECKPOINT.DIR. --help lists the config groups.
+  check [OVERRIDES]            Probe the model, loss and data for faults. Exit 3 if it finds any.
+  test RUN_DIR [OVERRIDES]     Evaluate a run's best weights, or else its last.
+  predict RUN_DIR [OVERRIDES]  Write the outputs for each test sample there.
+  export RUN_DIR --out PATH    Write the weights alone: .safetensors, .pt, or a folder.
+  report RUN_DIR...            Put a run on one page, or compare several, or a sweep's.
+  replay INCIDENT_DIR          Run a failed step again, and print where it breaks.
+  hooks [OVERRIDES]            Print the hooks in firing order, and why each is on or off.
+  --version
 """
 
 
@@ -51,9 +62,11 @@ def main(argv: Sequence[str] | None = None) -> NoReturn:
     # As under `python -m hookreg`, modules in the working folder can be imported.
     if str(Path.cwd()) not in sys.path:
         sys.path.append(str(Path.cwd()))
-    with _ending_cleanly():
+    with _ending_cleanly(), launches.recording(["hookreg", command, *arguments]):
         if command in ("-h", "--help"):
             print(USAGE, end="")
+        elif command == "--version":
+            print(f"hookreg {version('hookreg')}")
         elif command in COMMANDS:
             COMMANDS[command](arguments)
         else:
@@ -91,12 +104,18 @@ def _train(cfg: DictConfig) -> None:
     check_plan(build_hooks(config), config.tree["HOOKS"])
     for notice in empty_file_notices(cfg):  # the ranks get the config, and not its files
         print(as_plain_text(f"Notice: {notice}"), file=sys.stderr)
-    if status := launch_ranks(config):
+    _launch(config)
+
+
+def _launch(config: Config, command: Sequence[str] = ()) -> None:
+    if status := launch_ranks(config, command):
         raise RanksEnded(status) if status < 128 else SystemExit(status)
 
 
-def train_as_rank(config_file: str) -> None:
+def run_as_rank(config_file: str, command: Sequence[str]) -> None:
     """What the launcher starts."""
+    if command:
+        main(command)
     with _ending_cleanly():
         run(build_task(DictConfig(OmegaConf.load(config_file))))
 
@@ -137,16 +156,61 @@ def replay_incident(arguments: Sequence[str]) -> None:
 
 
 def report(arguments: Sequence[str]) -> None:
-    parser = argparse.ArgumentParser(prog="hookreg report", description="Writes report.html.")
-    parser.add_argument("run_dir", metavar="RUN_DIR", type=Path, help="a run's CHECKPOINT.DIR")
-    folder = parser.parse_args(arguments).run_dir.expanduser()
+    parser = argparse.ArgumentParser(prog="hookreg report", description="Writes an HTML page.")
+    parser.add_argument(
+        "folders", metavar="RUN_DIR", nargs="+", type=_path, help="runs, or a sweep"
+    )
+    parser.add_argument("--out", metavar="FILE", type=_path, help="by default report.html there")
+    options = parser.parse_intermixed_args(arguments)
     try:
+        from hookreg.report.comparison_page import write_comparison
         from hookreg.report.page import write_report
     except ModuleNotFoundError as error:
         raise ConfigError(
             f"{error}. A report needs: pip install jinja2 matplotlib orjson"
         ) from error
-    print(as_plain_text(str(write_report(folder))))
+    first, *others = options.folders
+    # A shell's sweep/* also matches the files beside the runs.
+    runs = [run for x in options.folders if not (others and x.is_file()) for run in runs_in(x)]
+    if runs == [first] or not runs:
+        page = write_report(runs_in(first)[0], options.out)
+    else:
+        default = Path("comparison.html") if others else first / "report.html"
+        page = write_comparison(Comparison(runs), options.out or default)
+    print(as_plain_text(str(page)))
+
+
+def use_saved_run(command: str, arguments: Sequence[str]) -> None:
+    parser = argparse.ArgumentParser(prog=f"hookreg {command}", allow_abbrev=False)
+    parser.add_argument("folder", metavar="RUN_DIR", type=_path, help="a run's CHECKPOINT.DIR")
+    parser.add_argument(
+        "overrides", metavar="OVERRIDES", nargs="*", default=[], help="of its config"
+    )
+    parser.add_argument("--checkpoint", metavar="best|last|PATH", help="by default best, if any")
+    parser.add_argument("--config-dir", metavar="DIR", type=_path, help="for groups of your own")
+    if command != "test":
+        about = "the averaged weights; by default, if the best metric measured those"
+        parser.add_argument("--ema", action=argparse.BooleanOptionalAction, help=about)
+    if command == "export":
+        about = "a .safetensors or .pt file, or a folder for the model's save_pretrained"
+        parser.add_argument("--out", metavar="PATH", type=_path, required=True, help=about)
+    options = parser.parse_intermixed_args(arguments)
+    saved = SavedRun(options.folder, options.checkpoint, options.overrides, options.config_dir)
+    if command == "export":
+        export(saved, options.out, ema=saved.uses_ema(options.ema))
+        return
+    saved.require(testing.PARTS if command == "test" else predicting.PARTS, command)
+    config = validate(cfg := saved.config(keeps_ranks=command == "test"))
+    if world_size() == 1 and config[DistributedConfig].ranks > 1:
+        _launch(config, [command, *arguments])
+    elif command == "test":
+        testing.test(saved, cfg)
+    else:
+        predicting.predict(saved, cfg, ema=saved.uses_ema(options.ema))
+
+
+def _path(text: str) -> Path:
+    return Path(text).expanduser()
 
 
 def under_hydra(job: Callable[[DictConfig], object], arguments: Sequence[str]) -> None:
@@ -164,6 +228,8 @@ def under_hydra(job: Callable[[DictConfig], object], arguments: Sequence[str]) -
         else:
             overrides.append(accept(argument))
 
+    is_sweep = job is train and bool({"-m", "--multirun", "hydra.mode=MULTIRUN"} & {*rest})
+
     @hydra.main(own.config_path, own.config_name, **VERSION_BASE)
     def application(cfg: DictConfig) -> object:
         # In a sweep, Hydra names the job that failed and runs the others first.
@@ -173,7 +239,8 @@ def under_hydra(job: Callable[[DictConfig], object], arguments: Sequence[str]) -
     with (
         searching(own.config_dir),
         explained(own.config_name, overrides),
-        _as_hydra_process([*overrides, *flags]),
+        _as_hydra_process([*overrides, *[FolderNote.OVERRIDE] * is_sweep, *flags]),
+        ending_with_a_table(),
     ):
         if "--resolve" in flags and own.config_path is None:
             check_resolvable(own.config_name, overrides)
@@ -195,6 +262,9 @@ COMMANDS: dict[str, Callable[[Sequence[str]], None]] = {
     "train": lambda arguments: under_hydra(train, arguments),
     "check": lambda arguments: under_hydra(check_task, arguments),
     "hooks": lambda arguments: under_hydra(print_hooks, arguments),
+    "test": partial(use_saved_run, "test"),
+    "predict": partial(use_saved_run, "predict"),
+    "export": partial(use_saved_run, "export"),
     "replay": replay_incident,
     "report": report,
 }

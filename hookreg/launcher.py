@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import json
 import logging
 import os
 import signal
 import sys
 import tempfile
 import uuid
+from collections.abc import Sequence
 from pathlib import Path
 
 from hookreg.config.composition import to_yaml
@@ -18,10 +20,10 @@ from hookreg.core.errors import ConfigError
 from hookreg.engine.parallel.group import DistributedConfig
 from hookreg.engine.signals import ending_signals
 
-# The ranks get this process's import path, and its config, composed once for all of them.
+# The ranks get this process's import path.
 _RANK_PROGRAM = (
-    "import sys; sys.path[:] = sys.argv[2:]; "
-    "from hookreg.cli import train_as_rank; train_as_rank(sys.argv[1])"
+    "import json, sys; sys.path[:] = sys.argv[2:]; "
+    "from hookreg.cli import run_as_rank; run_as_rank(*json.loads(sys.argv[1]))"
 )
 
 
@@ -29,8 +31,8 @@ class RanksEnded(Exception):
     """With this exit status. Unlike SystemExit, it lets a sweep go on to its next job."""
 
 
-def launch_ranks(config: Config) -> int:
-    """Returns the job's exit status."""
+def launch_ranks(config: Config, command: Sequence[str] = ()) -> int:
+    """Returns the job's exit status. With no `command` they train, on this very config."""
     from torch.distributed import DistError
     from torch.distributed.elastic.multiprocessing import SignalException
     from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
@@ -64,7 +66,8 @@ def launch_ranks(config: Config) -> int:
         with tempfile.TemporaryDirectory() as scratch:
             path = Path(scratch, "config.yaml")
             path.write_text(to_yaml(tree), encoding="utf-8")
-            elastic_launch(job, sys.executable)("-u", "-c", _RANK_PROGRAM, str(path), *sys.path)
+            arguments = json.dumps([str(path), command])
+            elastic_launch(job, sys.executable)("-u", "-c", _RANK_PROGRAM, arguments, *sys.path)
     except ChildFailedError as error:
         return _job_status({rank: failure.exitcode for rank, failure in error.failures.items()})
     except SignalException as error:

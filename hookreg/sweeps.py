@@ -1,22 +1,27 @@
-"""A job of a Hydra sweep: its line in sweep.jsonl, and the value that a sweeper optimises."""
+"""A Hydra sweep: each job's line in sweep.jsonl, the value to optimise, and the closing table."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+import shlex
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 from hydra.core.hydra_config import HydraConfig
-from omegaconf import DictConfig
+from hydra.experimental.callback import Callback
+from omegaconf import DictConfig, OmegaConf
 
 from hookreg.config.schema import SweepConfig
 from hookreg.config.settings import run_folder
 from hookreg.config.validation import validate
 from hookreg.core.errors import ConfigError, TrainingAborted, suggest
 from hookreg.core.jsonl import append_line, read_json
+from hookreg.core.log import as_plain_text
 from hookreg.engine import outcome
 from hookreg.launcher import RanksEnded
+from hookreg.report.comparison import Comparison, runs_in
 
 
 def run_job(train: Callable[[DictConfig], None], cfg: DictConfig) -> float | None:
@@ -58,6 +63,39 @@ def _record(folder: Path) -> dict[str, Any]:
     if folder.parent.is_dir():
         append_line(folder.parent / "sweep.jsonl", line | ended)
     return dict(ended.get("val", ended.get("metrics", {})))  # never the final test's
+
+
+class FolderNote(Callback):
+    """Tells this process where the sweep is, since its jobs may run in others."""
+
+    OVERRIDE = "++hydra.callbacks.hookreg._target_=hookreg.sweeps.FolderNote"
+    folders: ClassVar[list[Path]] = []
+
+    def on_multirun_start(self, config: DictConfig, **_: Any) -> None:
+        named = OmegaConf.select(config, "CHECKPOINT.DIR", throw_on_resolution_failure=False)
+        self.folders.append(Path(str(named or config.hydra.sweep.dir)).expanduser())
+
+
+@contextmanager
+def ending_with_a_table() -> Iterator[None]:
+    FolderNote.folders.clear()
+    try:
+        yield
+    finally:
+        for folder in FolderNote.folders:
+            if (folder / "sweep.jsonl").exists():
+                with suppress(ConfigError):  # no job has got as far as a folder
+                    _print_table(folder)
+
+
+def _print_table(folder: Path) -> None:
+    comparison = Comparison(runs_in(folder))
+    header, rows = comparison.table()
+    cells = [[as_plain_text(cell).replace("\n", " ") for cell in row] for row in (header, *rows)]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in cells]
+    more = f"To see their curves: hookreg report {shlex.quote(str(folder))}"
+    print("", as_plain_text(comparison.caption), *lines, as_plain_text(more), sep="\n", flush=True)
 
 
 def _worst(sweeper: DictConfig) -> float:

@@ -23,6 +23,11 @@ def _field(output: Any, name: str) -> Any:
     return output.get(name) if isinstance(output, Mapping) else getattr(output, name, None)
 
 
+def logits_of(output: Any) -> Any:
+    is_plain = type(output) in (tuple, list) and len(output) > 1
+    return output[1] if is_plain else _field(output, "logits")
+
+
 @TASKS.register("own_loss")
 class OwnLoss(Task):
     """`model(**batch)` returns its loss, as Hugging Face's models do."""
@@ -61,8 +66,7 @@ class OwnLoss(Task):
         return target_of(batch)
 
     def update_meters(self, meters: Mapping[str, Meter], output: Any, target: Any) -> None:
-        is_plain = type(output) in (tuple, list) and len(output) > 1
-        if (logits := output[1] if is_plain else _field(output, "logits")) is not None:
+        if (logits := logits_of(output)) is not None:
             super().update_meters(meters, *self._aligned(logits, target))
         elif not self._has_missed_logits:
             self._has_missed_logits = True

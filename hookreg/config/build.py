@@ -24,6 +24,7 @@ from hookreg.config.notices import can_sync_bn, inactive_keys
 from hookreg.config.optimization import as_one, build_optimization
 from hookreg.config.schema import MachineConfig, ModelConfig, SyncBnConfig
 from hookreg.config.settings import choose_device, read_settings
+from hookreg.config.trained import Trained
 from hookreg.config.validation import Config, validate
 from hookreg.core import rng
 from hookreg.core.errors import ConfigError, suggest
@@ -63,9 +64,25 @@ def build_task(
     task_class: type[Task] | str | None = None,
 ) -> Task:
     """What is not given comes from `cfg`, but no default is mixed into a part that is given."""
-    arguments = locals().items()
-    given = {name for name, value in arguments if value is not None}
     splits = Splits(train_data, val_data, test_data)
+    parts = {"model": model, "loss": loss, "optimizer": optimizer, "scheduler": scheduler}
+    return assemble(cfg, splits, **parts, meters=meters, task_class=task_class)
+
+
+def assemble(
+    cfg: DictConfig,
+    splits: Splits,
+    *,
+    model: Any = None,
+    loss: Any = None,
+    optimizer: Any = None,
+    scheduler: Any = None,
+    meters: Mapping[str, Meter] | None = None,
+    task_class: type[Task] | str | None = None,
+    trained: Trained | None = None,
+) -> Task:
+    arguments = locals() | {f"{role}_data": getattr(splits, role) for role in ROLES}
+    given = {name for name, value in arguments.items() if value is not None} - {"splits", "trained"}
     for role, name in zip(ROLES, ("training", "validation", "test"), strict=True):
         sets = named_sets(getattr(splits, role), role).values()
         if sets and not any(map(is_dataset, sets)):
@@ -94,8 +111,8 @@ def build_task(
     notices: list[str] = []
     with rng.preserved():
         rng.seed_host(rng.derive_seed(seed, "data"))
-        build_data(config, splits, dist, notices)
-        from_data = {} if model is not None else _sizes(config, splits.train, has_views)
+        build_data(config, splits, dist, notices, trained)
+        from_data = {} if model is not None else _sizes(config, splits.train, has_views, trained)
         splits.batching = build_batching(
             config, splits.train, task_class.task_traits.collate, device
         )
@@ -174,9 +191,12 @@ def _task_class(given: type[Task] | None, name: str | None) -> type[Task]:
     return task_class
 
 
-def _sizes(config: Config, data: Any, has_views: bool) -> dict[str, Any]:
-    net, found = required(config.net, "MODEL.NET"), {}
+def _sizes(config: Config, data: Any, has_views: bool, trained: Trained | None) -> dict[str, Any]:
+    net, found = required(config.net, "MODEL.NET"), dict[str, Any]()
     for name in filter(net.wants, sizes.MEASURES):
+        if trained is not None and name in trained.sizes:
+            found[name] = trained.sizes[name]
+            continue
         try:
             # With views the classifier is dropped, and the labels may mean nothing.
             is_unused = has_views and name == "num_classes" and net.built_in

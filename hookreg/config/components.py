@@ -133,9 +133,9 @@ def check_component(
     del arguments["name"]
     factory = choices[name]
     options = options_of(factory)
-    given = dict.fromkeys(optional & options.named.keys()) | arguments
     is_function = (lacking := _lacking(factory, arguments)) in called_with
     supplied = list(options.named)[: lacking if is_function else positional]
+    given = dict.fromkeys((optional & options.named.keys()) - {*supplied}) | arguments
     unknown = set() if options.takes_any else arguments.keys() - options.named.keys()
     for other, rival in choices.items():
         is_option = rival in choices.built_in and factory in choices.built_in

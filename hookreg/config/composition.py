@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import hydra
+import yaml
 from hydra._internal.hydra import Hydra
 from hydra.core.global_hydra import GlobalHydra
 from hydra.errors import HydraException, MissingConfigException
@@ -66,6 +67,16 @@ def save_config(task: Task, resumed: dict[str, Any] | None) -> None:
         set_aside([path])
     with replacing(path) as file:
         file.write(text)
+
+
+def read_config(run_folder: Path) -> dict[str, Any] | None:
+    """As plain YAML, so that nothing in it is imported or resolved."""
+    loader = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
+    try:
+        config = yaml.load((run_folder / "config.yaml").read_bytes(), loader)
+    except (OSError, yaml.YAMLError):
+        return None
+    return config if isinstance(config, dict) else None
 
 
 def to_yaml(resolved: dict[str, Any]) -> str:

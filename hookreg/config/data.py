@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping, Sized
+from contextlib import nullcontext, suppress
 from dataclasses import replace
 from typing import Any
 
 import torch
 from torch.utils.data import DataLoader
 
-from hookreg.components.data import subsets
+from hookreg.components.data import augmentation, subsets
 from hookreg.components.data.image_folder import ImageFolder
 from hookreg.components.data.image_splits import find_splits
 from hookreg.components.data.text import TokenBlocks
@@ -17,6 +18,7 @@ from hookreg.config.components import Component, required
 from hookreg.config.datasets import build_dataset, has_only_test_images, is_image_folder, root_of
 from hookreg.config.settings import run_folder
 from hookreg.config.split_specs import SplitSpec, check_set_name
+from hookreg.config.trained import Trained
 from hookreg.config.validation import Config
 from hookreg.core import rng
 from hookreg.core.collectives import Collectives
@@ -27,29 +29,45 @@ from hookreg.engine.checkpoints.store import saved_splits
 from hookreg.engine.data import is_dataset, is_indexable
 from hookreg.engine.data.config import ValDataConfig
 
+_NO_TEST_DATA = (
+    "This run has no test or validation data. For a folder of images, add DATA.ROOT=FOLDER. For "
+    "other data, add DATA=custom +DATA.TEST.DATASET._target_=my_module.Data."
+)
 
-def build_data(config: Config, splits: Splits, dist: Collectives, notices: list[str]) -> None:
+
+def build_data(
+    config: Config, splits: Splits, dist: Collectives, notices: list[str], trained: Trained | None
+) -> None:
     """Fills in `splits`, which holds what was given."""
     run, specs = config[RunConfig], config.splits
     fraction = config[ValDataConfig].FRACTION if splits.val is None else None
     has_training_data = True
 
     def build(name: str, dataset: Component) -> Any:
-        data = build_dataset(config, dataset, name, splits.train)
+        data = build_dataset(config, dataset, name, splits.train, trained)
         notices.extend(x for x in _notices(specs[name], data) if x not in notices)
         return data
 
     if splits.train is None:
-        source = required(specs["train"].dataset, "DATA.TRAIN.DATASET")
-        if has_training_data := not has_only_test_images(config, source):
-            splits.train = build("train", source)
+        source = specs["train"].dataset
+        if trained is None:
+            source = required(source, "DATA.TRAIN.DATASET")
+        # A trained run needs them only to hold some out, or for a hook.
+        is_optional = trained is not None and bool(specs["test"].dataset or specs["val"].dataset)
+        is_unread = is_optional and trained is not None and trained.predicts and not fraction
+        with suppress(ConfigError) if is_optional else nullcontext():
+            if source is not None and not is_unread and not has_only_test_images(config, source):
+                splits.train = build("train", source)
+        has_training_data = splits.has_training_data = splits.train is not None
         if splits.test is None and run.TEST_MODEL and (test := specs["test"].dataset):
             splits.test = build("test", test)
-            if splits.test is None and not (fraction or specs["val"].dataset or splits.val):
+            if splits.test is None and not (
+                trained or fraction or specs["val"].dataset or splits.val
+            ):
                 root = root_of(config, test)
                 notices.append(f"{root} has no test or val folder, so there are no test phases.")
-        if splits.val is None and not (fraction or specs["val"].dataset):
-            splits.val = (found := _val_folder(config, source, notices)) and build("val", found)
+        if splits.val is None and not specs["val"].dataset:
+            splits.val = (found := _val_folder(config, notices)) and build("val", found)
     if run.TEST_MODEL:
         if splits.val is None and (val := specs["val"].dataset):
             splits.val = build("val", val)
@@ -63,21 +81,31 @@ def build_data(config: Config, splits: Splits, dist: Collectives, notices: list[
     if not run.TEST_MODEL:
         splits.val = splits.test = None
     if run.TEST_ONLY and not splits.evaluated:
-        raise ConfigError("TEST_ONLY needs test data, and TEST_MODEL=true.")
+        raise ConfigError(
+            _NO_TEST_DATA if trained else "TEST_ONLY needs test data, and TEST_MODEL=true."
+        )
     for role in ROLES:
         setattr(splits, role, _limited(getattr(splits, role), role, specs[role], dist))
     splits.extra = {name: _limited(x, name, specs[name], dist) for name, x in splits.extra.items()}
 
 
-def _val_folder(config: Config, train: Component, notices: list[str]) -> Component | None:
+def _val_folder(config: Config, notices: list[str]) -> Component | None:
     """Of an image folder that has a test folder too."""
-    run, test = config[RunConfig], config.splits["test"].dataset
-    if run.TEST_ONLY or not (run.TEST_MODEL and is_image_folder(train) and is_image_folder(test)):
+    run, train, test = (
+        config[RunConfig],
+        config.splits["train"].dataset,
+        config.splits["test"].dataset,
+    )
+    if train is None or not is_image_folder(train) or run.TEST_ONLY or not run.TEST_MODEL:
         return None
     root = root_of(config, train)
-    assert test is not None and root is not None
-    folders = find_splits(root)
-    if folders.val in (None, folders.test):
+    assert root is not None
+    folders, reads_test = find_splits(root), is_image_folder(test)
+    if folders.val is None or (reads_test and folders.val == folders.test):
+        return None
+    if test is None or not reads_test or config[ValDataConfig].FRACTION:
+        advice = "DATA.VAL.FRACTION=null +DATA.VAL.DATASET.name=image_folder"
+        notices.append(f"{folders.val} is not used. To validate on it, add {advice}.")
         return None
     if "test" in (saved := saved_splits(run_folder(config))) and "val" not in saved:
         notices.append(
@@ -125,17 +153,24 @@ def _hold_out(config: Config, splits: Splits, fraction: float, notices: list[str
     seed = rng.derive_seed(config[RunConfig].SEED_VALUE, "val")
     splits.train, held = subsets.hold_out(splits.train, fraction, seed)
     if config[RunConfig].TEST_MODEL:
-        splits.val = subsets.without_augmentation(held, _test_transforms(config, splits))
-        if subsets.is_random(splits.val):
+        for_evaluation = _test_transforms(config, splits)
+        splits.val = augmentation.without_augmentation(held, for_evaluation)
+        if not for_evaluation and (scales := augmentation.changed_scale(held, splits.val)):
             notices.append(
-                "DATA.VAL.FRACTION: the dataset draws random numbers outside its `transform`, so "
+                f"DATA.VAL.FRACTION: without the transform's random steps, the held-out inputs are "
+                f"on another scale ({scales}). If one of those steps also normalises, make that a "
+                "step of its own, or give the test dataset a transform."
+            )
+        if augmentation.is_random(splits.val):
+            notices.append(
+                "DATA.VAL.FRACTION: the dataset is random in a way that cannot be turned off, so "
                 "the held-out samples may still be augmented. To avoid that, give DATA.VAL.DATASET."
             )
 
 
 def _test_transforms(config: Config, splits: Splits) -> dict[str, Any]:
     if sets := named_sets(splits.test, "test"):
-        return subsets.transforms_of(next(iter(sets.values())))
+        return augmentation.transforms_of(next(iter(sets.values())))
     test = config.splits["test"].dataset
     if test is None or not is_image_folder(test) or test.arguments.get("transform") is None:
         return {}

@@ -7,23 +7,34 @@ from pathlib import Path
 from typing import Any
 
 from hookreg.components.data import text
-from hookreg.components.data.image_folder import ImageFolder, image_folder, images_for_testing
+from hookreg.components.data.image_folder import (
+    ImageFolder,
+    TrainedClasses,
+    image_folder,
+    images_for_testing,
+    images_to_predict,
+)
 from hookreg.components.data.image_splits import find_splits
 from hookreg.components.data.subsets import whole
 from hookreg.config.components import Component
 from hookreg.config.signatures import options_of
+from hookreg.config.trained import Trained
 from hookreg.config.validation import Config
 from hookreg.config.values import convert
 from hookreg.core.errors import ConfigError
 from hookreg.core.settings import RunConfig
 from hookreg.engine.data import is_indexable
-from hookreg.engine.data.config import DataConfig
+from hookreg.engine.data.config import DataConfig, ValDataConfig
 
 
-def build_dataset(config: Config, dataset: Component, role: str, train: Any = None) -> Any:
+def build_dataset(
+    config: Config, dataset: Component, role: str, train: Any, trained: Trained | None
+) -> Any:
     """None for an image folder that lacks the test split. `train` gives such a folder's labels."""
     if is_image_folder(dataset) and dataset.arguments.get("split", role) != "train":
-        return _images(config, dataset, role, whole(train))
+        if trained is not None and trained.predicts and role == "test":
+            return _images_to_predict(config, dataset)
+        return _images(config, dataset, role, whole(train), trained)
     supplied: dict[str, Any] = {}
     if dataset.wants("split"):
         supplied["split"] = _split(dataset, role)
@@ -72,7 +83,9 @@ def has_only_test_images(config: Config, train: Component) -> bool:
     return root is None or find_splits(root).train is None
 
 
-def _images(config: Config, dataset: Component, role: str, train: Any) -> Any:
+def _images(
+    config: Config, dataset: Component, role: str, train: Any, trained: Trained | None
+) -> Any:
     root = _required_root(config, dataset)
     # A root with no splits is all for testing, unless it may be what is trained on.
     if isinstance(train, ImageFolder):
@@ -80,6 +93,8 @@ def _images(config: Config, dataset: Component, role: str, train: Any) -> Any:
     else:
         is_elsewhere = not dataset.wants("root") and root != config[DataConfig].ROOT
     is_asked_for = config[RunConfig].TEST_ONLY and (train is None or not dataset.wants("root"))
+    if trained and trained.classes and is_image_folder(config.splits["train"].dataset):
+        train = TrainedClasses(trained.classes)
     arguments = dict(dataset.arguments)
     split = arguments.pop("split", "val" if role == "val" else "test")
     images = replace(dataset, factory=images_for_testing, arguments=arguments).build(
@@ -90,13 +105,18 @@ def _images(config: Config, dataset: Component, role: str, train: Any) -> Any:
             f"{dataset.key}: {root} has no {split} folder with labelled images. To read a folder "
             f"of classes, add +{dataset.key}.root=FOLDER."
         )
-    if (
-        images is None
-        and config[RunConfig].TEST_ONLY
-        and not config.tree["DATA"]["VAL"]["FRACTION"]
-    ):
+    val = config[ValDataConfig]
+    if images is None and config[RunConfig].TEST_ONLY and not (val.FRACTION or val.DATASET):
+        advice = "DATA.ROOT=FOLDER" if trained else "+DATA.TEST.DATASET.root=FOLDER"
         raise ConfigError(
-            f"TEST_ONLY needs test data, and {root} has no test or val folder. To test on a folder "
-            "of classes, add +DATA.TEST.DATASET.root=FOLDER."
+            f"{'A test' if trained else 'TEST_ONLY'} needs test data, and {root} has no test or "
+            f"val folder. To test on a folder of classes, add {advice}."
         )
     return images
+
+
+def _images_to_predict(config: Config, dataset: Component) -> Any:
+    arguments = {name: x for name, x in dataset.arguments.items() if name != "split"}
+    return replace(dataset, factory=images_to_predict, arguments=arguments).build(
+        root=_required_root(config, dataset), may_be_all=not dataset.wants("root")
+    )

@@ -95,7 +95,9 @@ def can_sync_bn(device: torch.device) -> bool:
 
 def has_decay(config: Config) -> bool:
     optimizer = config.optimizer
-    return optimizer is None or optimizer.takes("weight_decay")
+    if optimizer is None or (optimizer.named and not isinstance(optimizer.factory, type)):
+        return True  # a function may pass it on under another name
+    return optimizer.takes("weight_decay")
 
 
 def _replaced(config: Config, given: Collection[str]) -> Reasons:

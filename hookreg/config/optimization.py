@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Any, cast
 
 from torch import nn
@@ -12,6 +13,7 @@ from hookreg.components.param_groups import KEY, Grouping
 from hookreg.components.schedules import Constant
 from hookreg.config.components import Component, required
 from hookreg.config.notices import has_decay
+from hookreg.config.signatures import options_of
 from hookreg.config.validation import Config
 from hookreg.core import optimizer_list, schedulers
 from hookreg.core.errors import ConfigError
@@ -51,7 +53,12 @@ def build_optimization(config: Config, model: nn.Module, loss: object) -> Optimi
     else:
         optimizer = _from_groups(config, component, grouping, model, loss)
     scales = [x.get("lr_scale", 1) if settings.pass_model else 1 for x in optimizer.param_groups]
-    scheduler, lr_factor = _schedule(config.schedule, optimizer, scales)
+    factors = [
+        getattr(config.groups.get(x.get("name", "")), "lr_factor", 1)
+        for x in optimizer.param_groups
+    ]
+    schedule = _with_rates_by_group(config.schedule, scales if settings.pass_model else factors)
+    scheduler, lr_factor = _schedule(schedule, optimizer, scales)
     return Optimization(settings, optimizer, scheduler, lr_factor, frozen_norms)
 
 
@@ -80,13 +87,15 @@ def _from_groups(
         regularize_bn=settings.regularize_bn or not has_decay(config),
         regularize_bias=settings.regularize_bias or not has_decay(config),
     )
+    if next(iter(options_of(component.factory).named), None) == "model" and component.named:
+        raise ConfigError("This optimizer takes the model first. Add OPTIMIZER.pass_model=true.")
     supplied: dict[str, Any] = {"model": model} if component.wants("model") else {}
     modules = [part for part in (model, loss) if isinstance(part, nn.Module)]
     if component.built_in and component.wants("fused") and all(map(optimizers.can_fuse, modules)):
         supplied["fused"] = True
     optimizer = _checked(component.build(groups, **supplied))
     for name, wanted in config.groups.items():
-        if wanted.weight_decay is not None and not has_decay(config):
+        if wanted.weight_decay is not None and "weight_decay" not in optimizer.defaults:
             raise ConfigError(f"{KEY}.{name}.weight_decay: this optimizer has no weight decay.")
         own = [group for group in optimizer.param_groups if group.get("name") == name]
         if wanted.lr_factor != 1 and not (own and all(x.get("lr") is not None for x in own)):
@@ -101,6 +110,19 @@ def _checked(built: Any) -> Optimizer:
     if not hasattr(optimizer, "param_groups"):
         raise ConfigError(f"OPTIMIZER has to give an optimizer, not {built!r:.80}.")
     return cast(Optimizer, optimizer)
+
+
+def _with_rates_by_group(component: Component | None, factors: list[float]) -> Component | None:
+    """OneCycleLR and CyclicLR set the rates themselves, and would give all groups the same."""
+    if component is None or component.named or set(factors) == {1}:
+        return component
+    rates = {
+        name: [rate * factor for factor in factors]
+        for name, rate in component.arguments.items()
+        if name in ("base_lr", "max_lr") and isinstance(rate, int | float)
+    }
+    is_torchs = component.factory.__module__.startswith("torch.")
+    return replace(component, arguments=component.arguments | rates) if is_torchs else component
 
 
 def _schedule(

@@ -36,7 +36,7 @@ def read_settings(config: Config, *, untrained: bool, host: Host = RUNNER) -> Se
     folder, init_from = run_folder(config), config[CheckpointConfig].INIT_FROM
     # A run that is resumed no longer needs the file that it began from.
     may_resume = folder is not None and (folder / "checkpoints").is_dir()
-    if init_from is not None and not init_from.is_file() and not may_resume:
+    if init_from is not None and not init_from.exists() and not may_resume:
         raise ConfigError(f"CHECKPOINT.INIT_FROM: there is no file {init_from}.")
     if config[RunConfig].TEST_ONLY and untrained and init_from is None and not may_resume:
         raise ConfigError(

@@ -29,11 +29,15 @@ class FailedRead:
 
 def describe_sample(data: Any, index: int, error: BaseException | None = None) -> str:
     """Its index, and its files if the dataset lists them. `error` is what reading it raised."""
-    try:
-        files = _files_of(data.dataset if isinstance(data, DataLoader) else data, index, error)
-    except (TypeError, LookupError):
-        files = []
+    files = files_of(data, index, error)
     return f"{index} ({', '.join(files)})" if files else str(index)
+
+
+def files_of(data: Any, index: int, error: BaseException | None = None) -> list[str]:
+    try:
+        return _files_of(data.dataset if isinstance(data, DataLoader) else data, index, error)
+    except (TypeError, LookupError):
+        return []
 
 
 def _files_of(dataset: Any, index: int, error: BaseException | None) -> list[str]:

@@ -10,6 +10,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, BinaryIO
 
+from hookreg.core.files import replacing
+
 
 def jsonable(value: Any) -> Any:
     """`value` in JSON's own types. JSON has no NaN or infinity, so those become null."""
@@ -31,6 +33,24 @@ def read_json(path: Path) -> Any:
     with suppress(OSError, ValueError):
         return json.loads(path.read_bytes())
     return None
+
+
+def read_lines(path: Path, at_most: int | None = None) -> list[dict[str, Any]]:
+    """The whole ones that have an iteration, evenly spaced. None if there is no file."""
+    lines, records = [], []
+    with suppress(OSError):
+        lines = path.read_bytes().splitlines()
+    stride = -(-len(lines) // at_most) if at_most and lines else 1
+    for line in lines[::-stride][::-1]:
+        with suppress(ValueError):
+            records.append(json.loads(line))
+    return [x for x in records if type(x) is dict and type(x.get("iteration")) is int]
+
+
+def write_json(path: Path, content: Any) -> None:
+    # The disk may be what has failed.
+    with suppress(OSError), replacing(path) as file:
+        file.write(json.dumps(jsonable(content), indent=1).encode())
 
 
 def append_line(path: Path, record: Mapping[str, Any], *, durable: bool = False) -> None:

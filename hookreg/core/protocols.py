@@ -10,6 +10,7 @@ from typing import Any, Protocol
 from torch import Tensor
 
 from hookreg.core.incident import Incident
+from hookreg.core.media import Media
 
 
 class Meter(Protocol):
@@ -39,6 +40,9 @@ class Services(Protocol):
         """After this step, spare the hook the steps' events until that iteration or a new phase."""
 
     def report(self, incident: Incident) -> None: ...
+
+    def log_media(self, media: Media) -> None:
+        """Hand it to each hook that has `write_media(task, media)`."""
 
     def write_checkpoint(self, *, best: bool = False) -> None:
         """Save now if this is a safe point, and otherwise at the next one."""

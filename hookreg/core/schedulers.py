@@ -78,7 +78,8 @@ def own_length(scheduler: Any) -> int | None:
             start, last = torch_internals.last_in_sequence(scheduler)
             return None if (length := own_length(last)) is None else start + length
         case lr_scheduler.LambdaLR(lr_lambdas=[partial() as factor, *_]):  # as in transformers
-            return factor.keywords.get("num_training_steps")
+            stages = [factor.keywords.get(f"num_{x}_steps") for x in ("warmup", "stable", "decay")]
+            return factor.keywords.get("num_training_steps") if None in stages else sum(stages)  # type: ignore[arg-type]
     return None
 
 

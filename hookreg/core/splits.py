@@ -39,6 +39,7 @@ class Splits:
     test: Any = None
     extra: dict[str, Any] = field(default_factory=dict)
     batching: dict[str, Batching] = field(default_factory=dict)  # by role, or an extra set's name
+    has_training_data: bool = True  # or the test data stands in for it, in a run that only tests
     # For each meter that is not for all: the roles and the names of the sets that it is for.
     meters: dict[str, Sequence[str]] = field(default_factory=dict)
 

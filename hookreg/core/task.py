@@ -21,6 +21,7 @@ from hookreg.core.errors import ConfigError
 from hookreg.core.gradients import measure_gradients
 from hookreg.core.incident import Incident
 from hookreg.core.log import log
+from hookreg.core.media import Media, image_media
 from hookreg.core.protocols import Meter, Services
 from hookreg.core.readings import Readings
 from hookreg.core.sections import Sections
@@ -291,6 +292,18 @@ class Task:
                     *(name, name),
                 )
             self.logged[name] = value
+
+    def log_image(self, name: str, tensor: Tensor) -> None:
+        """Add an image, or a batch of them, to the run folder and the trackers."""
+        if self.rank == 0:
+            self.services.log_media(image_media(str(name), tensor))
+
+    def log_text(self, name: str, text: str) -> None:
+        """The same for text, such as a generated sample."""
+        if not isinstance(text, str):
+            raise ValueError(f"log_text takes text, but {name} is {text!r:.80}.")
+        if self.rank == 0:
+            self.services.log_media(Media(str(name), text=text))
 
     def save_checkpoint(self) -> None:
         """Save at the next safe point."""

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional as F
 
 from hookreg.core.incident import Incident
@@ -37,15 +37,18 @@ def _nearest_layer(task: Task, node: Any) -> str:
 
 def squashed_twice(task: Task, loss: Tensor) -> Found:
     for term in loss_terms(loss):
-        if operation(term) == "NllLoss":
+        if operation(term) in ("NllLoss", "NllLoss2D"):
             term = _source(term)
         if operation(term) not in ("LogSoftmax", BCE):
             continue
         if (squash := operation(source := _source(term))) not in ("Softmax", "Sigmoid"):
             continue
         layer = _nearest_layer(task, source)
-        *_, (name, last) = named_modules(task.base_model).items()
-        is_module = type(last).__name__ == squash
+        *_, (name, last) = (modules := named_modules(task.base_model)).items()
+        # Only in a Sequential is it certain that the last module has run last.
+        parent = name.rpartition(".")[0]
+        follows = isinstance(modules[parent], nn.Sequential) and layer.startswith(parent)
+        is_module = follows and type(last).__name__ == squash
         who = f"{name} ({squash})" if is_module else f"A {squash.lower()} after the layer {layer}"
         criterion, own = "cross-entropy", "softmax"
         if operation(term) == BCE:
@@ -71,11 +74,14 @@ def broadcasts(task: Task, loss: Tensor) -> Found:
         if len(inputs) != 1:  # outputs that are compared with each other
             continue
         output, pairs = inputs[0], node_shape(node)
+        output = first_input(output) if operation(output) == "ToCopy" else output  # autocast's
         if operation(output) == "Expand":
             output, pairs = first_input(output), node_shape(output)
         elif operation(output) == "Unsqueeze":  # as a table of distances is written
             continue
         if len(pairs) < 2 or not pairs[0] == pairs[1] > 1:
+            continue
+        if list(getattr(task.last_batch.target, "shape", ())) == pairs:  # as many as samples each
             continue
         rows, _, *rest = pairs
         shapes = [[rows, 1, *rest], [rows, *rest]]

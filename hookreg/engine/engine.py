@@ -33,7 +33,7 @@ from hookreg.core.state.phase import Phase, add_up
 from hookreg.core.state.step import Step
 from hookreg.core.structure import Structure, watching_registrations
 from hookreg.core.task import Task
-from hookreg.engine import logs, outcome
+from hookreg.engine import launches, logs, outcome
 from hookreg.engine.checkpoints.checkpointer import Checkpointer
 from hookreg.engine.checkpoints.store import CheckpointConfig, FileStore
 from hookreg.engine.control import Control
@@ -124,7 +124,9 @@ class Engine:
         self._has_started = True
         outcome.begin(self.task, self.hooks.plan)
         self.control.incident_log.expect_repeats()
+        devices = self.parallelism.gather(launches.describe_device(self.task.device))
         self._fire("on_start")
+        outcome.record_launch(self.task, devices)
         if not self.task.settings.test_only:
             check_scheduler_metric(self.task)
         with self.checkpointer.resuming():

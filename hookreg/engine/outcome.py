@@ -9,17 +9,19 @@ import traceback
 from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
-from pathlib import Path
 from typing import Any
 
 from hookreg.core.errors import TrainingAborted
-from hookreg.core.files import replacing, set_aside
+from hookreg.core.files import set_aside
 from hookreg.core.hook import Hook, names_by_event
 from hookreg.core.incident import Incident
-from hookreg.core.jsonl import append_line, jsonable, read_json
+from hookreg.core.jsonl import append_line, jsonable, read_json, read_lines, write_json
 from hookreg.core.log import log
+from hookreg.core.monitor import known_metrics
+from hookreg.core.ranking import Line, criterion, deciding_lines
 from hookreg.core.settings import HooksConfig
 from hookreg.core.task import Task
+from hookreg.engine import launches
 
 FILE = "outcome.json"  # a kill leaves none
 
@@ -31,6 +33,7 @@ def begin(task: Task, plan: Sequence[Hook]) -> None:
     if task.run_state.progress.is_new_run:
         names = [
             FILE,
+            launches.FILE,
             "incidents.jsonl",
             "incidents",
             *(x for hook in plan for x in hook.output_files),
@@ -39,7 +42,19 @@ def begin(task: Task, plan: Sequence[Hook]) -> None:
         found = (x for name in names for x in glob.glob(name, root_dir=folder))  # noqa: PTH207
         set_aside(folder / name for name in sorted(set(found)) if not name.endswith(".superseded"))
     (folder / FILE).unlink(missing_ok=True)
-    _write(folder / "hooks.json", hooks)
+    write_json(folder / "hooks.json", hooks)
+
+
+def record_launch(task: Task, devices: Sequence[str]) -> None:
+    """After `on_start`, when the hooks have added their meters."""
+    if _is_recorded(task):
+        launches.add(task.checkpoint_folder, devices, known_metrics(task))
+
+
+def _best(task: Task) -> Line | None:
+    lines = deciding_lines(read_lines(task.checkpoint_folder / "metrics.jsonl"))
+    judge = criterion(task.config, known_metrics(task), lines, for_sweep=False)
+    return judge and judge.best(lines)
 
 
 def record(
@@ -47,10 +62,10 @@ def record(
 ) -> None:
     if _is_recorded(task):
         state = task.run_state
-        position = {"iteration": task.iteration, "metrics": state.result}
+        position = {"iteration": task.iteration, "metrics": state.result, "best": _best(task)}
         if state.splits.val is not None:
             position["val"] = state.latest.get(state.splits.deciding, {})
-        _write(task.checkpoint_folder / FILE, _describe(error, stop_reason) | position)
+        write_json(task.checkpoint_folder / FILE, _describe(error, stop_reason) | position)
 
 
 class IncidentLog:
@@ -100,12 +115,6 @@ def _identity(record: dict[str, Any]) -> str:
     """Without what depends on the files that were there at the time."""
     headline = {"message": record["message"].partition("\n")[0], "path": None, "details": None}
     return json.dumps(record | headline, sort_keys=True)
-
-
-def _write(path: Path, content: dict[str, Any]) -> None:
-    # The disk may be what has failed.
-    with suppress(OSError), replacing(path) as file:
-        file.write(json.dumps(jsonable(content), indent=1).encode())
 
 
 def _is_recorded(task: Task) -> bool:

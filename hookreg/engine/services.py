@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from hookreg.core.buffers import BufferSnapshot
 from hookreg.core.hook import Hook
 from hookreg.core.incident import Incident
+from hookreg.core.media import Media
 from hookreg.core.protocols import Samples
 from hookreg.core.task import Task
 from hookreg.engine.checkpoints.checkpointer import Checkpointer
@@ -38,6 +39,11 @@ class HookServices:
 
     def report(self, incident: Incident) -> None:
         self.control.report(incident)
+
+    def log_media(self, media: Media) -> None:
+        for hook in self.dispatcher.active:
+            if write := getattr(hook, "write_media", None):
+                write(self.task, media)
 
     def write_checkpoint(self, *, best: bool = False) -> None:
         self.checkpointer.save_for_hook(best=best)

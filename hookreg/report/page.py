@@ -9,18 +9,19 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import jinja2
 import numpy as np
-import yaml
 
+from hookreg.config.composition import read_config
 from hookreg.config.notices import changed_keys
-from hookreg.core.errors import ConfigError
-from hookreg.core.files import replacing
 from hookreg.core.jsonl import read_json
+from hookreg.core.ranking import split_of
 from hookreg.core.state.progress import POSITION_FIELDS
+from hookreg.engine import launches
 from hookreg.report.curves import colours_of, draw
-from hookreg.report.records import JsonLines, Series, joined, outcome_of, series_of, split_of
-from hookreg.report.samples import pictures_of
+from hookreg.report.outcomes import outcome_of
+from hookreg.report.records import JsonLines, Series, joined, series_of
+from hookreg.report.rendering import render
+from hookreg.report.samples import logged_media, pictures_of
 
 MAX_CURVES = 48
 MAX_INCIDENTS = 100
@@ -42,27 +43,10 @@ class Curve:
     source: str
 
 
-def write_report(folder: Path) -> Path:
-    if not any((folder / name).is_file() for name in ("config.yaml", "log.txt", "metrics.jsonl")):
-        inside = sorted(path.parent for path in folder.glob("*/log.txt"))
-        hint = f" Did you mean {inside[0]}?" if inside else ""
-        raise ConfigError(f"{folder} is not a run folder: it has no log.txt.{hint}")
-    environment = jinja2.Environment(
-        loader=jinja2.PackageLoader("hookreg.report", "."),
-        autoescape=True,
-        trim_blocks=True,
-        lstrip_blocks=True,
-    )
-    environment.filters["number"] = _number
-    environment.filters["shortened"] = partial(_shortened, folder.absolute())
-    page = environment.get_template("page.html.jinja").render(_contents(folder))
-    path = folder / "report.html"
-    try:
-        with replacing(path) as file:
-            file.write(page.encode(errors="backslashreplace"))
-    except OSError as error:
-        raise ConfigError(f"{path} cannot be written: {error.strerror}.") from error
-    return path
+def write_report(folder: Path, out: Path | None = None) -> Path:
+    shortened = partial(_shortened, folder.absolute())
+    contents = _contents(folder) | {"shortened": shortened}
+    return render("page.html.jinja", contents, out or folder / "report.html")
 
 
 def _contents(folder: Path) -> dict[str, Any]:
@@ -96,8 +80,10 @@ def _contents(folder: Path) -> dict[str, Any]:
         "colours": colours,
         "curves": [_curve(*each, colours, incidents, end) for each in series[:MAX_CURVES]],
         "undrawn": [title for title, _ in series[MAX_CURVES:]],
+        "media": logged_media(folder),
+        "launches": launches.read(folder)[-10:],
         "plan": read_json(folder / "hooks.json"),
-        "changes": _changes(folder / "config.yaml"),
+        "changes": changed_keys(config) if (config := read_config(folder)) else None,
         "unreadable": {file.path.name: file.unreadable for file in files if file.unreadable},
     }
 
@@ -127,23 +113,6 @@ def _curve(
     return Curve(title, list(by_phase), lowest, highest, draw(by_phase, colours, incidents, end))
 
 
-def _changes(path: Path) -> dict[str, tuple[Any, Any]] | None:
-    """Read as plain YAML, so that nothing in it is imported or resolved."""
-    try:
-        config = yaml.safe_load(path.read_bytes())
-    except (OSError, yaml.YAMLError):
-        return None
-    return changed_keys(config) if isinstance(config, dict) else None
-
-
 def _shortened(folder: Path, text: object) -> str:
     """With paths that start at the run folder, since a page gets passed around."""
     return str(text).replace(f"{folder}{os.sep}", f"{folder.name}{os.sep}")
-
-
-def _number(value: Any) -> str:
-    if isinstance(value, float):
-        return f"{value:.5g}"
-    if isinstance(value, bool) or value is None:
-        return {True: "true", False: "false", None: "null"}[value]
-    return f"{value:,}" if isinstance(value, int) else f"{value!s:.300}"

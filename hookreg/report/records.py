@@ -3,17 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
 from itertools import chain, groupby
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import orjson
-from filelock import FileLock, Timeout
 from numpy.typing import NDArray
 
-from hookreg.core.jsonl import read_json
+from hookreg.core.ranking import split_of
 from hookreg.core.state.progress import POSITION_FIELDS
 
 Series = tuple[NDArray[np.float64], NDArray[np.float64]]
@@ -22,15 +20,6 @@ Record = dict[str, Any]
 _CHUNK_BYTES = 1 << 17
 _NOT_DRAWN = {*POSITION_FIELDS, "test_only", "samples"} | {
     f"{rolling}{name}_seconds" for rolling in ("", "rolling_") for name in ("eta", "step")
-}
-_HEADLINES = {
-    "finished": "Finished",
-    "stopped": "Stopped on request",
-    "aborted": "Stopped by a guard",
-    "interrupted": "Interrupted",
-    "crashed": "Crashed",
-    "running": "Running",
-    "unknown": "Ended without a word",
 }
 
 
@@ -97,49 +86,7 @@ def _numeric(columns: dict[str, list[Any]]) -> Iterator[tuple[str, str, Series]]
                     yield name, split, (iterations[rows], values[rows])
 
 
-def split_of(phase: Any, split: Any) -> str:
-    """Older lines have no split, or a value that a hook has logged under that name."""
-    return split if phase == "test" and isinstance(split, str) else str(phase)
-
-
 def joined(parts: list[Series]) -> Series:
     iterations, values = map(np.concatenate, zip(*parts, strict=True))
     order = np.argsort(iterations, kind="stable")
     return iterations[order], values[order]
-
-
-@dataclass(frozen=True)
-class Outcome:
-    status: str
-    reason: str | None = None
-    iteration: int | None = None
-
-    @property
-    def headline(self) -> str:
-        return _HEADLINES.get(self.status, self.status)
-
-
-def outcome_of(folder: Path, incidents: list[dict[str, Any]], last_iteration: int) -> Outcome:
-    if isinstance(recorded := read_json(folder / "outcome.json"), dict):
-        return Outcome(
-            str(recorded.get("status")), recorded.get("reason"), recorded.get("iteration")
-        )
-    if _is_in_use(folder):
-        return Outcome("running", iteration=last_iteration)
-    last = incidents[-1] if incidents else {}
-    if last.get("action") == "stop" and last["iteration"] >= last_iteration:
-        return Outcome("aborted", f"{last.get('kind')}: {last.get('message')}", last["iteration"])
-    reason = "It was killed, or it is from a hookreg that did not record how a run ends."
-    return Outcome("unknown", reason, last_iteration)
-
-
-def _is_in_use(folder: Path) -> bool:
-    if not (folder / ".lock").exists():
-        return False
-    try:
-        with FileLock(folder / ".lock", blocking=False):
-            return False
-    except Timeout:
-        return True
-    except OSError:
-        return False

@@ -1,10 +1,11 @@
-"""Pictures of the samples that an incident blames, from the batch in its folder."""
+"""A page's pictures: the samples that an incident blames, and what hooks have logged."""
 
 from __future__ import annotations
 
 import base64
 import io
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -16,9 +17,11 @@ from torch import Tensor
 from hookreg.core.batch import named_tensors
 from hookreg.core.batch_parts import is_uniform, parts
 from hookreg.core.errors import ConfigError
+from hookreg.core.jsonl import read_lines
 from hookreg.core.tensor_files import CorruptFile, read_tensors
 
 MAX_PICTURES = 8
+MAX_MEDIA = 24
 _LONGEST_SIDE = 96
 _NOT_FINITE = (255, 0, 200)
 
@@ -75,5 +78,25 @@ def _as_png(image: Tensor) -> str:
     is_bad = (~pixels.isfinite()).any(2)[None].float()
     marks = torch.nn.functional.adaptive_max_pool2d(is_bad, picture.size[::-1])[0].bool()
     picture.paste(_NOT_FINITE, mask=Image.fromarray(marks.numpy()))
+    return _as_url(picture)
+
+
+def logged_media(run_folder: Path) -> dict[str, list[dict[str, Any]]]:
+    """For each name: the first and the last few of what was logged, with any image as `source`."""
+    by_name: dict[str, list[dict[str, Any]]] = {}
+    for line in read_lines(run_folder / "media.jsonl"):
+        by_name.setdefault(str(line.get("name")), []).append(line)
+    shown = {name: x[:1] + x[1:][-3:] for name, x in list(by_name.items())[:MAX_MEDIA]}
+    for line in (line for lines in shown.values() for line in lines if "image" in line):
+        with (
+            suppress(OSError),
+            Image.open(run_folder / "media" / Path(line["image"]).name) as image,
+        ):
+            image.thumbnail((512, 512))
+            line["source"] = _as_url(image)
+    return shown
+
+
+def _as_url(picture: Image.Image) -> str:
     picture.save(file := io.BytesIO(), "PNG")
     return f"data:image/png;base64,{base64.b64encode(file.getvalue()).decode()}"

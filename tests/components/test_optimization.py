@@ -185,3 +185,18 @@ def test_what_does_not_fit_is_refused_before_training(overrides, message):
     with pytest.raises(ConfigError, match=message):
         train(*overrides, hooks=[hook(on_forward=seen.append)])
     assert seen == []
+
+
+def test_one_cycle_keeps_a_groups_factor():
+    head = "+OPTIMIZER.param_groups.head={match:['4.*'],lr_factor:10}"
+    task = train(head, *scheduler("OneCycleLR", "max_lr:0.01,total_steps:12"))
+    assert [group["max_lr"] for group in task.optimizer.param_groups] == [0.01, 0.1]
+
+
+def test_a_registered_factory_may_take_the_model_or_hide_its_decay():
+    hookreg.register_optimizer("by_layer")(by_layer)
+    hookreg.register_optimizer("plain")(lambda params: AdamW(params, weight_decay=0.1))
+    layered = "OPTIMIZER=custom", "+OPTIMIZER={name:by_layer,lr:0.1}", "OPTIMIZER.pass_model=true"
+    assert len(make_task(*layered).optimizer.param_groups) == 3
+    task = make_task("OPTIMIZER=custom", "+OPTIMIZER.name=plain", "OPTIMIZER.regularize_bias=false")
+    assert [group["weight_decay"] for group in task.optimizer.param_groups] == [0.1, 0]

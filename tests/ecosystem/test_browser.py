@@ -47,3 +47,14 @@ def test_a_million_steps_give_a_small_page_with_their_spike(opened):
     long_run("run", 1_000_000)
     assert "0.001 to 77" in opened().inner_text("#curves")
     assert Path("run/report.html").stat().st_size < 5_000_000
+
+
+def test_a_sweeps_page_has_its_curves_and_fits_a_phone(opened, command):
+    rates = "OPTIMIZER.lr=1e-3,0.03,1e30"
+    command("train", "-m", rates, "OPTIMIZER.num_epochs=2", "CHECKPOINT.DIR=run")
+    page = opened()
+    assert page.title() == "3 runs compared" and page.locator("script").count() == 0
+    assert page.locator("#runs td.name").all_inner_texts() == ["1", "0", "2"]
+    assert page.get_by_alt_text("top1 on test").is_visible()
+    page.set_viewport_size({"width": 380, "height": 700})
+    assert page.evaluate("document.documentElement.scrollWidth") <= 380

@@ -12,7 +12,7 @@ import torch
 from faults import incidents
 from killing import assert_resumes_exactly
 from PIL import Image
-from support import ROOT, assert_identical, checkpoints, hook, lines, load, make_data, train
+from support import ROOT, assert_identical, checkpoints, hook, lines, load, make_data, python, train
 
 import hookreg
 
@@ -86,7 +86,7 @@ def instructions():
         )
         records = (json.dumps({"prompt": f"Repeat: {text}", "response": text}) for text in texts)
         Path("data", f"{split}.jsonl").write_text("\n".join(records))
-    return example("lora", "CHECKPOINT.KEEP_LAST=1", module="instructions.py")
+    return example("lora", module="instructions.py")
 
 
 @RANKS
@@ -228,3 +228,70 @@ def test_a_schedule_free_optimizer_is_evaluated_and_saved_at_its_average():
 
     train(*free, hooks=[hook(on_step=lambda task: task.iteration == 8 and task.stop())], **parts())
     assert_identical(train(*free, **parts()).model, plain)
+
+
+def test_held_out_images_get_a_centre_crop_and_keep_their_normalisation():
+    stripes()
+    steps = "RandomResizedCrop,size:32", "ToTensor", "Normalize,mean:[0.5],std:[0.1]"
+    transform = ",".join(f"{{_target_:torchvision.transforms.{step}}}" for step in steps)
+    data = "DATA=image_folder", "DATA.ROOT=data/train", "DATA.VAL.FRACTION=0.3"
+    task = hookreg.build_task(
+        hookreg.compose([*data, f"+DATA.TRAIN.DATASET.transform=[{transform}]"])
+    )
+    image = task.val_data[0][0]
+    assert image.shape == (3, 32, 32) and image.min() < -2 and image.equal(task.val_data[0][0])
+
+
+def outputs_elsewhere(program):
+    """From a process that cannot import hookreg."""
+    guard = "import sys, torch; sys.modules['hookreg'] = None\n"
+    outcome = python(
+        "-c", f"{guard}{program}\ntorch.save(outputs.detach(), 'outputs.pt')", fresh=True
+    )
+    assert outcome.status == 0, outcome
+    return load("outputs.pt")
+
+
+def test_an_exported_timm_model_loads_in_timm(command):
+    task = task_of(stripes(), "OPTIMIZER.max_iterations=3", "MODEL.COMPILE={backend:eager}")
+    hookreg.run(task)
+    assert command("export", "run", "--out", "net.safetensors").status == 0
+    found = outputs_elsewhere(
+        "import timm; net = timm.create_model('resnet18', num_classes=3, checkpoint_path="
+        "'net.safetensors'); outputs = net.eval()(torch.ones(1, 3, 48, 48))"
+    )
+    torch.testing.assert_close(found, task.base_model.eval()(torch.ones(1, 3, 48, 48)))
+
+
+def test_an_exported_hugging_face_model_loads_in_transformers(command):
+    Path("book.txt").write_text("a tale of two cities " * 200)
+    config = "{_target_:transformers.GPT2Config,n_layer:1,n_head:2,n_embd:16,vocab_size:256}"
+    net = f"+MODEL.NET={{_target_:transformers.GPT2LMHeadModel,config:{config}}}"
+    run = "DATA=text", "DATA.ROOT=book.txt", "OPTIMIZER.max_iterations=3", "CHECKPOINT.DIR=run"
+    hookreg.run(task := hookreg.build_task(hookreg.compose(["MODEL=custom", net, *run])))
+    Path("book.txt").unlink()
+    assert command("export", "run", "--out", "model").status == 0
+    found = outputs_elsewhere(
+        "from transformers import AutoModelForCausalLM as Model\n"
+        "outputs = Model.from_pretrained('model')(torch.arange(5)[None]).logits"
+    )
+    torch.testing.assert_close(found, task.model.eval()(torch.arange(5)[None]).logits)
+
+
+def test_a_lora_run_is_little_more_than_its_adapter_which_loads_in_peft(command):
+    task = task_of(instructions(), "OPTIMIZER.max_iterations=2")
+    result = hookreg.run(task)
+    assert command("export", "run", "--out", "adapter").status == 0
+    ratio = (
+        Path("run/best.pt").stat().st_size
+        / Path("adapter/adapter_model.safetensors").stat().st_size
+    )
+    assert ratio < 3.5
+    found = outputs_elsewhere(
+        "from peft import AutoPeftModelForCausalLM as Model\n"
+        "outputs = Model.from_pretrained('adapter')(torch.arange(5)[None]).logits"
+    )
+    torch.testing.assert_close(found, task.model.eval()(torch.arange(5)[None]).logits)
+    assert command("test", "run").status == command("predict", "run").status == 0
+    assert lines("run/metrics.jsonl")[-2]["perplexity"] == result["perplexity"]
+    assert len(load("run/predictions.pt")["outputs"]) == 9

@@ -2,8 +2,9 @@ import json
 from pathlib import Path
 
 import pytest
+import torch
 from faults import marked_data
-from support import assert_identical, lines, make_data, train
+from support import assert_identical, hook, lines, make_data, train
 from wandb.proto.wandb_internal_pb2 import Record
 
 OFFLINE = "HOOKS=[wandb]", "HOOKS.wandb.mode=offline", "HOOKS.wandb.project=tests"
@@ -55,3 +56,14 @@ def test_the_real_client_gets_the_runs_numbers_and_a_resume_keeps_its_id():
     assert [count for _, count in sent("incidents/count")] == [1, 2]
     run = next(record.run for record in records(files[0]) if record.HasField("run"))
     assert run.project == "tests" and "OPTIMIZER" in {item.key for item in run.config.update}
+
+
+def test_logged_images_and_text_are_sent():
+    def log(task):
+        task.log_image("inputs", torch.rand(3, 4, 4))
+        task.log_text("story", "<b>once")
+
+    train(*OFFLINE, hooks=[hook(on_start=log)])
+    files = Path("run/wandb/latest-run/files/media")
+    assert len(list(files.rglob("inputs*.png"))) == 1
+    assert "&lt;b&gt;once" in next(files.rglob("story*.html")).read_text()

@@ -290,3 +290,15 @@ def test_bad_splits_are_refused_before_training(overrides, parts, message):
     with pytest.raises(ConfigError, match=message):
         train(*overrides, **parts)
     assert not Path("run/metrics.jsonl").exists()
+
+
+def test_only_the_random_step_of_a_nested_transform_is_dropped():
+    images, labels = torch.rand(40, 4), torch.arange(40) % 3
+    nested = TransformedImages(images, labels, [nn.Sequential(nn.Dropout(0.1), nn.Tanh())])
+    held = make_task("DATA.VAL.FRACTION=0.25", train_data=nested).val_data
+    assert_identical(held[0][0], images[held.indices[0]].tanh())
+    at_once = TransformedImages(images, labels, lambda image: 9 * noisy(image))
+    assert "on another scale" in make_task("DATA.VAL.FRACTION=0.25", train_data=at_once).notices[0]
+    own = torch.Generator()
+    hidden = TransformedImages(images, labels, lambda x: x + torch.rand(4, generator=own))
+    assert "still be augmented" in make_task("DATA.VAL.FRACTION=0.25", train_data=hidden).notices[0]

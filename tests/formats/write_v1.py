@@ -2,6 +2,9 @@
 
 With release 1 extracted to RELEASE, and Lightning installed for the last:
 PYTHONPATH=RELEASE:tests python tests/formats/write_v1.py attach ema two_ranks lightning
+
+`command` is, less its log, from release 1's
+hookreg train MODEL.NET.hidden=[4] OPTIMIZER.max_iterations=3 CHECKPOINT.BEST_METRIC=top1
 """
 
 import contextlib

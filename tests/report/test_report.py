@@ -98,6 +98,6 @@ def test_thinning_keeps_the_extremes_of_every_stretch(seed):
 
 
 def test_a_folder_that_is_no_run_is_refused(command):
-    train(folder="sweep/0")
-    status, _, err = command("report", "sweep")
-    assert status == 2 and "Did you mean sweep/0?" in err
+    train(folder="outputs/sweep/0")
+    status, _, err = command("report", "outputs")
+    assert status == 2 and "outputs is not a run folder" in err

@@ -48,3 +48,4 @@ OPTIMIZER:
   accumulate_steps: 2
 CHECKPOINT:
   BEST_METRIC: perplexity
+  TRAINABLE_ONLY: true

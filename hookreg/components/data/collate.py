@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import reduce
 from numbers import Number
 from typing import Any
 
@@ -40,16 +41,18 @@ class Pad:
         if not all(isinstance(x, Tensor | np.ndarray) or _is_numbers(x) for x in values):
             return default_collate(list(values))
         tensors = [torch.as_tensor(value) for value in values]
-        dtype = next((x.dtype for x in tensors if x.numel()), None)  # an empty list has no type
+        types = [x.dtype for x in tensors if x.numel()]  # an empty list has none
+        dtype = reduce(torch.promote_types, set(types) or {tensors[0].dtype})
         fill = 0 if str(key).endswith(("mask", "type_ids")) else self.value
-        if key in TARGET_KEYS and dtype in (torch.int32, torch.int64):
-            fill = self.label_value
+        is_integer = not (dtype.is_floating_point or dtype in (torch.bool, torch.uint8))
+        if key in TARGET_KEYS and is_integer:
+            fill, dtype = self.label_value, torch.int64
         largest = [max(sizes) for sizes in zip(*(x.shape for x in tensors), strict=True)]
 
         def padded(tensor: Tensor) -> Tensor:
             gaps = [size - own for size, own in zip(largest, tensor.shape, strict=True)]
             ends = [end for gap in reversed(gaps) for end in (0, gap)]
-            return F.pad(tensor, ends, value=fill).to(dtype)
+            return F.pad(tensor.to(dtype), ends, value=fill)
 
         return torch.stack([padded(tensor) for tensor in tensors])
 

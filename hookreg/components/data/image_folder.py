@@ -7,7 +7,7 @@ import unicodedata
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import torch
@@ -95,6 +95,26 @@ class ImageFolder(Dataset[tuple[Any, int]]):
         return torch.from_numpy(pixels).permute(2, 0, 1) / 255, label
 
 
+class UnlabelledImages(ImageFolder):
+    """All under a folder, in the order that they have with labels. Each has the label -100."""
+
+    def __init__(self, folder: Path, size: int, transform: Transforms | None) -> None:
+        from hookreg.components.data.image_files import image_endings
+
+        self.folder, self.size, self.transform, self.classes = folder, size, transform, []
+        listing = Listing(folder, image_endings(), with_loose=True)
+        self.samples = [(path, -100) for paths in listing.images.values() for path in paths]
+        self.notices = list(filter(None, [listing.left_out()]))
+        if not self.samples:
+            raise ConfigError("\n".join([f"{folder} has no images.", *self.notices]))
+
+
+class TrainedClasses(NamedTuple):
+    """Stands for the training images of a run that has ended."""
+
+    classes: list[str]
+
+
 def _class_names(folders: list[str]) -> list[str]:
     """The same on every system, although a Mac stores an accent apart from its letter."""
     composed = [unicodedata.normalize("NFC", name) for name in folders]
@@ -164,8 +184,18 @@ def images_for_testing(
     return images
 
 
+def images_to_predict(
+    root: Path, size: int = 32, transform: Transforms | None = None, *, may_be_all: bool
+) -> UnlabelledImages | None:
+    """Root's test split, with or without labels. With `may_be_all`, a root with no splits."""
+    _need_pillow()
+    splits = find_splits(root)
+    folder = root if splits.train == root and may_be_all else splits.unlabelled or splits.test
+    return None if folder is None else UnlabelledImages(folder, size, transform)
+
+
 def _classes_of(training: object, folder: Path) -> list[str] | None:
-    if isinstance(training, ImageFolder):
+    if isinstance(training, ImageFolder | TrainedClasses):
         return training.classes
     # Another dataset's names count if the folders use them: CIFAR's may be sorted into 0 to 9.
     classes = getattr(training, "classes", None)

@@ -34,9 +34,12 @@ def _is_folder(entry: os.DirEntry[str]) -> bool:
 
 
 class Listing:
-    """`images` has the sorted files of each class folder in `folder`."""
+    """`images` has the sorted files of each class folder in `folder`.
 
-    def __init__(self, folder: Path, endings: Collection[str]) -> None:
+    With `with_loose`, those that lie beside the folders follow, under the name "".
+    """
+
+    def __init__(self, folder: Path, endings: Collection[str], *, with_loose: bool = False) -> None:
         self.folder = folder
         self._endings = endings
         self._left_out: dict[str, list[Path]] = defaultdict(list)
@@ -46,8 +49,11 @@ class Listing:
         self._above.add(folder.resolve())
         self.images = {path.name: sorted(self._walk(path, set())) for path in classes}
         for entry in self._entries(folder):
-            if not _is_folder(entry):
-                self._left_out["outside the class folders"].append(Path(entry))
+            if with_loose and entry.is_file() and self._is_image(entry.name):
+                self.images.setdefault("", []).append(Path(entry))
+            elif not _is_folder(entry):
+                why = "of another kind" if with_loose else "outside the class folders"
+                self._left_out[why].append(Path(entry))
             elif entry.name not in self.images:
                 self._left_out["linking to a folder above"].append(Path(entry))
 

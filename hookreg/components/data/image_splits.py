@@ -30,6 +30,7 @@ class Splits:
     notices: list[str] = field(default_factory=list)
     test_notices: list[str] = field(default_factory=list)
     val: Path | None = None  # it is the test split too, if that has no folder with labels
+    unlabelled: Path | None = None  # such a test folder
 
 
 def plain(name: str) -> str:
@@ -61,7 +62,7 @@ def find_splits(root: Path) -> Splits:
     train, chosen, val = (
         x and _unwrapped(x) for x in (train, chosen, val if val in labelled else None)
     )
-    return Splits(train, chosen, notices, test_notices, val)
+    return Splits(train, chosen, notices, test_notices, val, None if test in labelled else test)
 
 
 def _role(name: str) -> tuple[str, str] | None:

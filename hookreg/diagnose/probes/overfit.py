@@ -99,12 +99,20 @@ def _ignores_input(bench: Bench, sample: Any, output: Any, size: int) -> bool:
 
 
 def _is_solved(bench: Bench, sample: Any) -> bool:
-    """A trained classifier may sit on the floor that label smoothing gives its loss."""
+    """A trained classifier may sit on the floor that smoothed or soft labels give its loss."""
     target = next((x for _, x in named_tensors(bench.task.batch_target(sample))), None)
     scores = [x for x in bench.outputs(sample).values() if x.ndim > 1]
-    return target is not None and any(
-        x.shape[:-1] == target.shape and bool((x.argmax(-1) == target).all()) for x in scores
-    )
+    return target is not None and any(_fits(x, target) for x in scores)
+
+
+def _fits(scores: Tensor, target: Tensor) -> bool:
+    if scores.shape[:-1] == target.shape:
+        return bool((scores.argmax(-1) == target).all())
+    if scores.shape != target.shape or not target.is_floating_point():
+        return False
+    spread = (target - target.mean(0)).abs().mean()
+    guesses = scores.softmax(-1), scores.sigmoid(), scores
+    return any((guess - target).abs().mean() < spread / 2 for guess in guesses)
 
 
 @torch.no_grad()

@@ -5,6 +5,8 @@ from __future__ import annotations
 import uuid
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, nullcontext
+from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from hookreg.core.errors import ConfigError
@@ -22,6 +24,8 @@ from hookreg.engine.checkpoints.init_from import init_from
 from hookreg.engine.checkpoints.optimizer import differing
 from hookreg.engine.checkpoints.state import State, TrainingState
 from hookreg.engine.checkpoints.store import Checkpoint, CheckpointConfig, FileStore
+from hookreg.engine.checkpoints.trainable_only import completed
+from hookreg.engine.checkpoints.weight_files import default_checkpoint
 from hookreg.engine.control import Control
 from hookreg.engine.data.feed import Feed
 from hookreg.engine.dispatch import Dispatcher
@@ -148,7 +152,7 @@ class Checkpointer:
         problem, best = None, None
         try:
             with self.task.sections.inside(CHECKPOINT):
-                best = self.store.load_best()
+                best = completed(self.store.load_best(), self.task.base_model)
             if problems := misfits(self.task.base_model, best["model"]):
                 problem = f"the model has changed since: {describe(problems)}"
             elif best["iteration"] != self._best_iteration:
@@ -164,7 +168,7 @@ class Checkpointer:
     def load(self) -> None:
         """For a host that owns the run: resume the folder if it has a checkpoint, or begin."""
         task, test_only = self.task, self.task.settings.test_only
-        newest = self._load_newest()
+        newest = None if task.run_state.loaded else self._load_newest()
         if newest and "host" in newest.state:
             raise ConfigError(
                 f"{newest.path} is from {newest.state['host']}, and lacks what the loop needs "
@@ -176,20 +180,29 @@ class Checkpointer:
             if task.config["CHECKPOINT"]["INIT_FROM"] not in (None, began_from):
                 newest = None
         if newest is not None:
-            self._restore(newest)
+            newest = self._restore(newest)
         elif task.phase_idx >= 0:
             raise ConfigError("This task has run and left no checkpoint. Build a new one.")
         elif self._config.INIT_FROM is not None:
-            content = init_from(task.base_model, self._config.INIT_FROM, need_all=test_only)
-            self._compare_classes_with_source(content)
-            if test_only:
-                task.run_state.loaded = str(self._config.INIT_FROM)
-            if test_only and "ranks" in content:
-                self.state.restore_for_test(content)
+            self._init_from(self._config.INIT_FROM)
         elif test_only:
             log.warning("There is no checkpoint, so the model is tested as it was built.")
         self._resumed, self._settings_before_start = newest, self.state.optimizer.settings()
         self._adopt(newest.state if newest else None)
+
+    def _init_from(self, path: Path) -> None:
+        run, test_only = self.task.run_state, self.task.settings.test_only
+        try:
+            path = default_checkpoint(path) if path.is_dir() else path
+            content = init_from(self.task.base_model, path, need_all=test_only)
+        except ConfigError as error:
+            raise (error if run.loaded else ConfigError(f"CHECKPOINT.INIT_FROM: {error}")) from None
+        self._compare_classes_with_source(content)
+        self.state.note_base_model(path)
+        if test_only:
+            run.loaded = run.loaded or str(path)
+            if "format_version" in content:
+                self.state.restore_for_test(content)
 
     def _adopt(self, state: State | None) -> None:
         """The run that `state` is of, if any, is now this one."""
@@ -235,17 +248,20 @@ class Checkpointer:
             )
         return checkpoint
 
-    def _restore(self, checkpoint: Checkpoint) -> None:
+    def _restore(self, checkpoint: Checkpoint) -> Checkpoint:
+        """Returns it with any weights that it had left out."""
         task, state = self.task, checkpoint.state
         changes = config_changes(state["config"], task.config, task.settings.defaults)
         try:
+            state = completed(state, task.base_model)
+            checkpoint = replace(checkpoint, state=state)
             self.state.compare_classes(state)
             if task.settings.test_only:
                 self.state.restore_model(state)
                 self.state.restore_for_test(state)
                 task.run_state.loaded = "last"
                 log.info("Testing %s.", checkpoint.path)
-                return
+                return checkpoint
             refuse_spent_keys(state["config"], task.config)
             changes += self.state.restore(state)
         except ConfigError as error:
@@ -260,6 +276,9 @@ class Checkpointer:
             what = "The config has changed, and the new values apply to what is left:"
             log.info("%s", "\n".join([what, *changes]))
         self.state.warn_of_gaps(state)
+        if self.state.base is not None:
+            self.state.base.go_on_from(state)
+        return checkpoint
 
     @contextmanager
     def resuming(self) -> Iterator[None]:
@@ -292,6 +311,12 @@ class Checkpointer:
         self.wait()
         checkpoint = self._load_newest(up_to=first_bad)
         assert checkpoint is not None
+        try:
+            checkpoint = replace(
+                checkpoint, state=completed(checkpoint.state, self.task.base_model)
+            )
+        except ConfigError as error:
+            raise ConfigError(f"Cannot roll back to {checkpoint.path}: {error}.") from None
         match_pruning(self.task.base_model, checkpoint.state["model"])
         self.state.restore(checkpoint.state)
         self.state.restore_hooks(checkpoint.state)

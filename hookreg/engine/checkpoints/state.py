@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
+from pathlib import Path
 from typing import Any
 
 from torch import nn
@@ -31,6 +32,8 @@ from hookreg.engine.checkpoints import data_identity
 from hookreg.engine.checkpoints.frozen import FrozenLayers
 from hookreg.engine.checkpoints.optimizer import OptimizerState
 from hookreg.engine.checkpoints.parts import Part, describe_resize, part_of, without_repeats
+from hookreg.engine.checkpoints.store import CheckpointConfig
+from hookreg.engine.checkpoints.trainable_only import BaseModel
 from hookreg.engine.data.feed import Feed
 from hookreg.engine.dispatch import Dispatcher
 from hookreg.engine.parallel.base import Parallelism
@@ -55,14 +58,20 @@ class TrainingState:
         self._hooks, self._parallelism, self._feeds = hooks, parallelism, feeds
         self._run = task.run_state
         self.run_id: str | None = None
+        self.base: BaseModel | None = None
+        self.note_base_model()
         data = self._run.splits.by_name
         self._data = {split: data_identity.identify(data[split]) for split in feeds}
         self._layouts = {split: feed.layout() for split, feed in feeds.items()}
 
+    def note_base_model(self, source: Path | None = None) -> None:
+        if self.task.settings[CheckpointConfig].TRAINABLE_ONLY and not self.task.settings.test_only:
+            self.base = BaseModel(self.task.base_model, source)
+
     def capture(self, parts: Sequence[Part]) -> dict[str, Any]:
         task, host = self.task, self.task.settings.host
         pruned = portable(stale_products(task.base_model), "The model")
-        return {
+        state = {
             "model": portable(plain_state_dict(task.base_model), "The model"),
             **({"pruned": pruned} if pruned else {}),
             **self.optimizer.capture(),
@@ -71,12 +80,15 @@ class TrainingState:
             "latest": portable(self._run.latest, "A meter's result"),
             "deciding": self._run.splits.deciding,
             "config": task.config,
+            "built": portable(task.built, "The model's sizes"),
             "data": self._data,
             "max_iteration": task.max_iteration,
             "flags": self.frozen.capture(),
             "ranks": without_repeats(parts),
             **({} if host.owns_run else {"host": host.name, "hooks": parts[0]["hooks"]}),
         }
+        copies = state.keys() & {hook.checkpoint_entry for hook in self._hooks.active}
+        return state if self.base is None else self.base.leave_out(state, sorted(copies))
 
     def capture_own(self) -> Part:
         task = self.task
@@ -152,7 +164,9 @@ class TrainingState:
 
     def restore_for_test(self, state: State) -> None:
         """Beside the model: the loss, and the hooks that hold weights."""
-        self._restore_loss(state)
+        self._restore_counters(state)
+        if "ranks" in state:
+            self._restore_loss(state)
         self._hooks.load_states(state, {})
         self._run.progress.end_phase(self.task.batches)
 

@@ -26,6 +26,7 @@ class CheckpointConfig:
     DIR: Path | None = None
     INIT_FROM: Path | None = None
     KEEP_LAST: PositiveInt | None = 3
+    TRAINABLE_ONLY: bool = False
 
 
 @dataclass(frozen=True)
@@ -58,7 +59,7 @@ class FileStore:
 
     def _is_own(self, path: Path) -> bool:
         if path.name not in self._is_own_by_name:
-            state = _peek(path)
+            state = peek(path)
             self._is_own_by_name[path.name] = bool(state) and state.get("run_id") == self.run_id
         return self._is_own_by_name[path.name]
 
@@ -67,7 +68,7 @@ class FileStore:
 
     def _set_aside_foreign_best(self, *, only_a_checkpoint: bool = False) -> None:
         """Another run's, or from beyond the resumed step. A user's hook may write one too."""
-        state = _peek(self._best)
+        state = peek(self._best)
         if state and state.get("run_id") == self.run_id:
             is_foreign = self._resumed_at < state["iteration"] != self._marked
         else:
@@ -80,7 +81,7 @@ class FileStore:
 
     def paths(self) -> list[Path]:
         """Oldest first."""
-        return sorted(p for p in self.folder.glob("*.pt") if re.fullmatch(r"step_\d{9,}", p.stem))
+        return checkpoints_in(self._run_folder.path)
 
     def write(self, state: Mapping[str, Any], iteration: int) -> Path:
         path = self.path(iteration)
@@ -133,7 +134,7 @@ class FileStore:
             partial.unlink(missing_ok=True)  # it stays if both were the same file already
 
     def load_best(self) -> dict[str, Any]:
-        return _read_checkpoint(self._best)
+        return read_checkpoint(self._best)
 
     def supersede_after(self, checkpoint: Checkpoint) -> None:
         """So that no resume picks a file from the abandoned part of the run."""
@@ -148,7 +149,7 @@ class FileStore:
         corrupt: dict[Path, str] = {}
         for path in [*reversed(paths[: len(paths) - len(too_new)]), *too_new]:
             try:
-                return Checkpoint(path, _read_checkpoint(path), corrupt)
+                return Checkpoint(path, read_checkpoint(path), corrupt)
             except CorruptFile as error:
                 corrupt[path] = str(error)
         corrupt |= dict.fromkeys(self.folder.glob("*.pt.corrupt"), "found corrupt earlier")
@@ -161,14 +162,31 @@ class FileStore:
         return None
 
 
+def checkpoints_in(run_folder: Path) -> list[Path]:
+    """Oldest first."""
+    files = run_folder.glob("checkpoints/*.pt")
+    return sorted(path for path in files if re.fullmatch(r"step_\d{9,}", path.stem))
+
+
+def best_in(run_folder: Path) -> Path | None:
+    """A file of that name may be a hook's own, or another run's."""
+    best, newest = run_folder / "best.pt", _newest(run_folder)
+    if state := peek(best):
+        return best if state.get("run_id") == (newest or state).get("run_id") else None
+    return best if best.exists() and newest.get("best_iteration") is not None else None  # damaged
+
+
 def saved_splits(run_folder: Path | None) -> set[str]:
     """Those of the run that is in the folder, if any."""
-    files = sorted(run_folder.glob("checkpoints/step_*.pt"), reverse=True) if run_folder else []
-    state = next(filter(None, map(_peek, files)), {})
+    state = _newest(run_folder) if run_folder else {}
     return set(state["ranks"][0].get("data", ())) if "ranks" in state else set()
 
 
-def _peek(path: Path) -> dict[str, Any]:
+def _newest(run_folder: Path) -> dict[str, Any]:
+    return next(filter(None, map(peek, reversed(checkpoints_in(run_folder)))), {})
+
+
+def peek(path: Path) -> dict[str, Any]:
     """A checkpoint with its tensors left on disk. Empty if it is none."""
     with suppress(Exception):
         state = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
@@ -177,7 +195,7 @@ def _peek(path: Path) -> dict[str, Any]:
     return {}
 
 
-def _read_checkpoint(path: Path) -> dict[str, Any]:
+def read_checkpoint(path: Path) -> dict[str, Any]:
     state = read_tensors(path)
     if not isinstance(state, dict) or not isinstance(state.get("format_version"), int):
         raise CorruptFile("it is not a hookreg checkpoint")

@@ -24,10 +24,10 @@ def is_indexable(data: Any) -> bool:
 
 def make_feeds(task: Task) -> dict[str, Feed]:
     splits = task.run_state.splits.by_name.items()
-    return {split: _feed(data, Loading.of(task, split), task.device) for split, data in splits}
+    return {split: make_feed(data, Loading.of(task, split), task.device) for split, data in splits}
 
 
-def _feed(data: Any, loading: Loading, device: torch.device) -> Feed:
+def make_feed(data: Any, loading: Loading, device: torch.device) -> Feed:
     if is_indexable(data):
         return SampledFeed(data, loading)
     loader = SeededStream(data, loading) if isinstance(data, IterableDataset) else data

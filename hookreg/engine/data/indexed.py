@@ -29,6 +29,11 @@ class IndexedSamples:
     def __init__(self, task: Task, split: str, needed_by: str) -> None:
         if not task.settings.host.owns_run:
             raise ConfigError(f"The hook {needed_by} reads the data, which only hookreg.run has.")
+        if split == "train" and not task.run_state.splits.has_training_data:
+            raise ConfigError(
+                f"The hook {needed_by} reads the training data, which is not there. Give "
+                f"DATA.ROOT, or turn the hook off with ++HOOKS.{needed_by}.enabled=false."
+            )
         self.device = task.device
         self.loading = Loading.of(task, split)
         self.collate = self.loading.collate

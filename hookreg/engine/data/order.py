@@ -24,7 +24,7 @@ def shuffled(dataset: Any, seed: int) -> Order:
     return torch.randperm(size, generator=torch.Generator().manual_seed(seed), dtype=dtype)
 
 
-def sampled(sampler: Any, epoch: int, seed: int, step_size: int) -> Tensor:
+def sampled(sampler: Any, samples: int, epoch: int, seed: int, step_size: int) -> Tensor:
     """Every rank draws the whole epoch alike. `step_size` is the samples of one update."""
     set_epoch(epoch, sampler)
     if hasattr(sampler, "set_step_size"):
@@ -39,4 +39,10 @@ def sampled(sampler: Any, epoch: int, seed: int, step_size: int) -> Tensor:
         raise ConfigError(f"{name} has a length of {len(sampler)}, and gave {len(drawn)} indices.")
     if isinstance(drawn[0], list | tuple):
         raise ConfigError(f"{name} gives batches. It has to give one index at a time.")
-    return torch.as_tensor(drawn, dtype=torch.int64)
+    order = torch.as_tensor(drawn, dtype=torch.int64)
+    if (largest := int(order.max())) >= samples:
+        raise ConfigError(
+            f"{name} gave the index {largest}, and there are {samples} samples. Indices count what "
+            "is left after DATA.VAL.FRACTION and DATA_LIMIT."
+        )
+    return order

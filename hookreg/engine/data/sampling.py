@@ -94,7 +94,7 @@ class SampledFeed(Feed):
 
     def _order(self, seed: int) -> Order:
         if self.loading.sampler is not None:
-            return sampled(self.loading.sampler, self.epoch, seed, self._step_size)
+            return sampled(self.loading.sampler, len(self.data), self.epoch, seed, self._step_size)
         return shuffled(self.data, seed) if self.loading.split == "train" else range(self._size)
 
     def _rest_of_epoch(self) -> Generator[LastBatch]:
@@ -163,6 +163,8 @@ class SampledFeed(Feed):
     def caveats(self) -> list[str]:
         sampler = getattr(self.loading.sampler, "__dict__", {})
         unseeded = [value for name, value in sampler.items() if name != "generator"]
+        if isinstance(getattr(self.loading.collate, "seed", None), int):
+            return ["its collate function has a seed, and so a generator that is not saved"]
         return generator_caveats(self.data) or generator_caveats([self.loading.collate, unseeded])
 
 

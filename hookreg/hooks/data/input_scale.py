@@ -103,7 +103,8 @@ class InputScale(DataDetector):
         typical = {n: _typical(scales, MIN_SAMPLES) for n, scales in self._train.items()}
         epochs = {n: scale for n, scale in typical.items() if scale}
         pairs = list(pairwise(epochs.values()))
-        if len(pairs) < 2:
+        dataset = getattr(task.train_data, "dataset", task.train_data)
+        if len(pairs) < 2 or hasattr(dataset, "set_epoch"):  # which may change it on purpose
             return
         # A change that is applied again and again is the same in each epoch.
         factors = [math.log(max(b.std, 1e-30) / max(a.std, 1e-30)) for a, b in pairs]
@@ -167,10 +168,13 @@ def _layer_that_gets(task: Task, size: float) -> tuple[str, str] | None:
     """The first layer, described and by name, if its inputs are of that size too.
 
     A model may normalise inside. A weight's gradient is its bias's times the layer's input, so
-    their norms tell what arrives. Before a BatchNorm, where scale is harmless, they fit nothing.
+    their norms tell what arrives. Before a norm layer, scale is harmless.
     """
-    layers = named_modules(task.base_model).items()
+    layers = iter(named_modules(task.base_model).items())
     name, layer = next(((n, x) for n, x in layers if isinstance(x, _LAYERS)), ("", None))
+    following = next((x for _, x in layers if not any(x.children())), None)
+    if "Norm" in type(following).__name__:
+        return None
     weight, bias = (task.grad_norms.get(f"{name}.{x}".lstrip(".")) for x in ("weight", "bias"))
     if layer is None or not weight or not bias:
         return None

@@ -24,6 +24,7 @@ class LabelOrder(DataDetector):
     def begin(self) -> None:
         self._runs: list[list[int]] = []  # a label, and how often it came in a row
         self._batch_size = self._looks = 0
+        self._steps: set[int] = set()  # the first few. Within one, order makes no difference
 
     def look(self, task: Task, batch: Batch, number: int) -> None:
         if task.last_batch.indices is not None or len(self._runs) > MAX_RUNS:
@@ -34,6 +35,8 @@ class LabelOrder(DataDetector):
                 self._runs.append([label, 0])
             self._runs[-1][1] += len(list(run))
         self._looks += 1
+        if len(self._steps) < 3:
+            self._steps.add(task.iteration - (not task.accumulating))
         if self._looks % 64 == 0:
             self._check(task)
 
@@ -42,6 +45,8 @@ class LabelOrder(DataDetector):
             self._check(task)
 
     def _check(self, task: Task) -> None:
+        if len(self._steps) < 3:
+            return
         counts: Counter[int] = Counter()
         for label, count in self._runs:
             counts[label] += count

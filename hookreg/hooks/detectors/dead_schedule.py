@@ -27,6 +27,9 @@ class DeadSchedule(Detector):
     def on_start(self, task: Task) -> None:
         if task.settings.test_only:
             return
+        warmup = getattr(task.run_state.optimization.lr_factor, "warmup_steps", 0)
+        if warmup > (length := task.max_iteration or math.inf):
+            log.info("The warm-up takes %d steps, and the run ends after %d.", warmup, length)
         for misfit in misfits(task):
             if misfit.ends_early:
                 self.warn(task, "", Incident("schedule_length", misfit.message))

@@ -1,8 +1,13 @@
-"""Writes metrics.jsonl, a line for each phase, and steps.jsonl, a line for each logged step."""
+"""Writes metrics.jsonl, a line for each phase, and steps.jsonl, a line for each logged step.
+
+Logged images and text get a line in media.jsonl.
+"""
 
 from __future__ import annotations
 
+import hashlib
 import json
+import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -11,6 +16,7 @@ from hookreg.core.files import replacing
 from hookreg.core.hook import Hook, Stage
 from hookreg.core.jsonl import append_line
 from hookreg.core.log import log
+from hookreg.core.media import Media
 from hookreg.core.registry import register_hook
 from hookreg.core.state.progress import POSITION_FIELDS
 from hookreg.core.task import Task
@@ -26,16 +32,26 @@ class Metrics(Hook):
     optional_events = ("on_phase_start", "on_phase_end")
     config_switch = True
 
+    output_files = ("media",)
+
+    def __init__(self) -> None:
+        self._rollbacks: int | None = None  # when it last dropped lines
+        self._media: list[dict[str, Any]] = []
+
     def on_start(self, task: Task) -> None:
         self._rollbacks = task.rollbacks
         if not task.settings.test_only:
             self._drop_lines_ahead(task)
+        self._write_media_lines(task)
 
     def on_phase_start(self, task: Task) -> None:
         if task.rollbacks != self._rollbacks:
             self.on_start(task)
 
     def _drop_lines_ahead(self, task: Task) -> None:
+        def is_done(line: Any) -> bool:
+            return (line["phase_idx"], line["batches"]) <= (task.phase_idx, task.batches)
+
         phases_done = task.phase_idx + (not task.in_phase)
         _keep_lines(
             task.checkpoint_folder / "metrics.jsonl",
@@ -44,9 +60,35 @@ class Metrics(Hook):
         )
         _keep_lines(
             task.checkpoint_folder / "steps.jsonl",
-            lambda line: (line["phase_idx"], line["batches"]) <= (task.phase_idx, task.batches),
+            is_done,
             is_new_run=task.run_state.progress.is_new_run,
         )
+
+        _keep_lines(
+            task.checkpoint_folder / "media.jsonl",
+            lambda line: is_done(line) and not task.run_state.progress.is_new_run,
+            is_new_run=task.run_state.progress.is_new_run,
+        )
+
+    def write_media(self, task: Task, media: Media) -> None:
+        line = task.position | {"split": task.run_state.progress.split, "name": media.name}
+        if media.text is not None:
+            line["text"] = media.text
+        else:
+            png, words = media.png(), re.sub(r"[^\w-]+", "_", media.name, flags=re.ASCII)
+            digest = hashlib.blake2b(png, digest_size=4).hexdigest()
+            line["image"] = f"media/{words:.60}-{task.iteration}-{digest}.png"
+            (task.checkpoint_folder / "media").mkdir(exist_ok=True)
+            (task.checkpoint_folder / line["image"]).write_bytes(png)
+        if task.run_state.step.is_open or task.run_state.step.is_updating:
+            line["batches"] = task.batches + 1  # as the step's own line will have it
+        self._media.append(line)
+        if self._rollbacks == task.rollbacks:  # else lines are still to be dropped
+            self._write_media_lines(task)
+
+    def _write_media_lines(self, task: Task) -> None:
+        while self._media:
+            append_line(task.checkpoint_folder / "media.jsonl", self._media.pop(0))
 
     def on_step(self, task: Task) -> None:
         if task.logged and not task.accumulating:

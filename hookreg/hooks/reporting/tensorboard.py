@@ -18,6 +18,7 @@ from hookreg.core.finite import real_values
 from hookreg.core.hook import Hook, Stage, Switch
 from hookreg.core.incident import Incident
 from hookreg.core.log import as_plain_text
+from hookreg.core.media import Media
 from hookreg.core.registry import register_hook
 from hookreg.core.splits import ROLES
 from hookreg.core.state.progress import POSITION_FIELDS
@@ -125,12 +126,16 @@ class TensorBoard(Hook):
             self._histograms(task, gradients=self.gradients)
         writer.flush()
 
+    def write_media(self, task: Task, media: Media) -> None:
+        writer, tag = self._open(task), _printable(media.name)
+        if media.text is not None:
+            writer.add_text(tag, _as_block(media.text), task.iteration)
+        else:
+            writer.add_image(tag, media.pixels, task.iteration, dataformats="HWC")
+
     def on_incident(self, task: Task, incident: Incident) -> None:
-        # TensorBoard reads text as Markdown, and shows an indented block as it is.
-        text = textwrap.indent(as_plain_text(str(incident)), "    ", lambda _: True)
-        writer = self._open(task)
-        printable = text.encode(errors="backslashreplace").decode()
-        writer.add_text(f"Incidents/{incident.kind}", printable, task.iteration + task.train)
+        writer, text = self._open(task), _as_block(str(incident))
+        writer.add_text(f"Incidents/{incident.kind}", text, task.iteration + task.train)
         writer.flush()
 
     def _histograms(self, task: Task, *, gradients: bool) -> None:
@@ -186,3 +191,12 @@ def _finite(tensors: Iterable[Tensor]) -> Tensor:
     parts = [values.flatten().float() for values in map(real_values, tensors) if values is not None]
     values = torch.cat(parts) if parts else torch.empty(0)
     return values[values.isfinite()]
+
+
+def _as_block(text: str) -> str:
+    """TensorBoard reads text as Markdown, and shows an indented block as it is."""
+    return textwrap.indent(_printable(text), "    ", lambda _: True)
+
+
+def _printable(text: str) -> str:
+    return as_plain_text(text).encode(errors="backslashreplace").decode()

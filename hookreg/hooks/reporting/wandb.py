@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import html
 import importlib
 import importlib.util
 import uuid
@@ -14,6 +15,7 @@ from hookreg.core.hook import Hook, Stage
 from hookreg.core.incident import Incident
 from hookreg.core.jsonl import jsonable
 from hookreg.core.log import log
+from hookreg.core.media import Media
 from hookreg.core.registry import register_hook
 from hookreg.core.state.progress import POSITION_FIELDS
 from hookreg.core.task import Task
@@ -45,6 +47,7 @@ class Wandb(Hook):
         self.run_id = uuid.uuid4().hex[:12]
         self.incidents = 0
         self._run: Any = None
+        self._media: list[Media] = []  # logged before the run has begun
 
     def on_start(self, task: Task) -> None:
         with rng.preserved(task.device):
@@ -62,6 +65,20 @@ class Wandb(Hook):
                 raise ConfigError(f"HOOKS.{self.name}: {error}") from error
         # W&B's own step cannot go back, as a resumed or rolled-back run does.
         self._run.define_metric("*", step_metric="iteration")
+        while self._media:
+            self.write_media(task, self._media.pop(0))
+
+    def write_media(self, task: Task, media: Media) -> None:
+        if self._run is None:
+            self._media.append(media)
+            return
+        with rng.preserved():
+            wandb = importlib.import_module("wandb")
+            if media.pixels is None:
+                shown = wandb.Html(f"<pre>{html.escape(jsonable(media.text))}</pre>")
+            else:
+                shown = wandb.Image(media.pixels.numpy())
+            self._send(task, "media", {media.name: shown})
 
     def on_step(self, task: Task) -> None:
         if task.train and task.logged and not task.accumulating:

@@ -56,6 +56,7 @@ def test_pad_masks_what_it_adds():
     }
     inputs, labels = Pad(value=9)([(torch.ones(1, 2), 3), (torch.ones(2, 1), 4)])
     assert inputs.tolist() == [[[1, 1], [9, 9]], [[1, 9], [1, 9]]] and labels.tolist() == [3, 4]
+    assert Pad()([([0, 1], 0), ([0.5], 1)])[0].tolist() == [[0, 1], [0.5, 0]]
     assert AsLists()([(1, "a"), (2, "b")]) == [[1, 2], ["a", "b"]]
 
 
@@ -127,6 +128,8 @@ def test_a_sampler_whose_arguments_are_all_given_gets_no_dataset():
     sampler = "{_target_:torch.utils.data.WeightedRandomSampler,weights:[0,1,1],num_samples:8}"
     batches = drawn(f"+DATA.TRAIN.SAMPLER={sampler}")
     assert len(batches) == 4 and set(chain(*batches)) == {1, 2}
+    with pytest.raises(ConfigError, match="gave the index 2, and there are 2 samples"):
+        drawn(f"+DATA.TRAIN.SAMPLER={sampler}", "DATA.TRAIN.DATA_LIMIT=2", folder="few")
 
 
 class Stream(IterableDataset):

@@ -1,0 +1,77 @@
+"""run.json: which command, code and machines each launch of a run had."""
+
+from __future__ import annotations
+
+import json
+import os
+import platform
+import subprocess
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from datetime import datetime
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from hookreg.core.jsonl import read_json, write_json
+
+FILE = "run.json"
+_COMMAND = "HOOKREG_COMMAND"  # in the environment, so that ranks and a sweep's workers have it
+_LIBRARIES = "torch numpy hydra torchvision timm transformers peft accelerate lightning"
+
+
+@contextmanager
+def recording(command: Sequence[str]) -> Iterator[None]:
+    is_first = _COMMAND not in os.environ
+    os.environ.setdefault(_COMMAND, json.dumps(command))
+    try:
+        yield
+    finally:
+        if is_first:
+            del os.environ[_COMMAND]
+
+
+def read(folder: Path) -> list[dict[str, Any]]:
+    entries = read_json(folder / FILE)
+    return [x for x in entries if isinstance(x, dict)] if isinstance(entries, list) else []
+
+
+def add(folder: Path, devices: Sequence[str], modes: dict[str, str | None]) -> None:
+    """`devices` has one for each rank, and `modes` each metric's better direction."""
+    imported = {x: getattr(sys.modules.get(x), "__version__", None) for x in _LIBRARIES.split()}
+    versions = {"python": platform.python_version(), "hookreg": version("hookreg")}
+    entry = {
+        "command": json.loads(os.environ.get(_COMMAND, "null")) or sys.orig_argv,
+        "time": datetime.now().astimezone().isoformat(timespec="seconds"),
+        "cwd": Path.cwd(),
+        "git": _git(Path.cwd()) or _git(Path(sys.argv[0]).absolute().parent),
+        "versions": versions | {name: str(x) for name, x in imported.items() if x},
+        "devices": devices,
+        "world_size": len(devices),
+        "metric_modes": modes,
+    }
+    write_json(folder / FILE, [*read(folder), entry])
+
+
+def describe_device(device: torch.device) -> str:
+    if device.type != "cuda":
+        return str(device)
+    return f"{device} ({torch.cuda.get_device_name(device)})"
+
+
+def _git(folder: Path) -> dict[str, Any] | None:
+    """Untracked files, such as the run folder, do not make a tree dirty."""
+    if "site-packages" in folder.parts or folder == Path(sys.executable).parent:
+        return None  # an installed program's, which says nothing of the user's code
+    status = ["git", "--no-optional-locks", "status", "--porcelain=v2", "--branch", "-uno"]
+    try:
+        result = subprocess.run(status, cwd=folder, capture_output=True, timeout=10, check=True)
+    except (OSError, subprocess.SubprocessError):
+        return None
+    lines = result.stdout.decode(errors="replace").splitlines()
+    commit = next(line.split()[2] for line in lines if line.startswith("# branch.oid"))
+    is_dirty = not all(line.startswith("#") for line in lines)
+    return {"commit": None if commit == "(initial)" else commit, "dirty": is_dirty}

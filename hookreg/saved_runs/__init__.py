@@ -1,0 +1,1 @@
+"""The commands that use a run after training: test, predict and export."""

@@ -1,0 +1,96 @@
+"""`hookreg export`: a run's weights alone, for use without hookreg."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import save_file
+from torch import Tensor, nn
+
+from hookreg.config.build import assemble
+from hookreg.core.errors import ConfigError, some
+from hookreg.core.files import replacing
+from hookreg.core.log import as_plain_text
+from hookreg.core.registry import MODELS
+from hookreg.core.splits import Splits
+from hookreg.core.weights import plain_state_dict
+from hookreg.engine.checkpoints import trainable_only
+from hookreg.engine.checkpoints.weight_files import read_weights
+from hookreg.saved_runs.run import SavedRun
+from hookreg.saved_runs.weights import chosen_weights, describe_choice, load_into
+
+_TORCH_ENDINGS = (".pt", ".pth", ".bin", ".ckpt")
+
+
+def export(saved: SavedRun, out: Path, *, ema: bool) -> None:
+    _check_destination(saved, out)
+    content = read_weights(saved.path)
+    is_file = out.suffix in (".safetensors", *_TORCH_ENDINGS)
+    try:
+        if is_file and trainable_only.ENTRY not in content:
+            _write_file(chosen_weights(saved, content, ema=ema), out)
+        else:
+            model = _model(saved, out if not is_file else None)
+            load_into(model, saved, content, ema=ema)
+            if is_file:
+                _write_file(plain_state_dict(model), out)
+            else:
+                model.save_pretrained(out)  # type: ignore[operator]
+    except OSError as error:
+        raise ConfigError(f"{out} cannot be written: {error.strerror or error}.") from error
+    print(as_plain_text(f"Wrote {describe_choice(saved, content, ema=ema)}, to {out}."))
+
+
+def _check_destination(saved: SavedRun, out: Path) -> None:
+    target, folder = out.resolve(), saved.folder.resolve()
+    is_checkpoint = target in (folder / "best.pt", saved.path.resolve())
+    if is_checkpoint or target == folder or target.is_relative_to(folder / "checkpoints"):
+        raise ConfigError(f"--out {out} would write among the run's own files. Choose another.")
+
+
+def _model(saved: SavedRun, folder: Path | None) -> nn.Module:
+    """It needs none of the run's data or hooks."""
+    advice = "Give --out a name that ends in .safetensors or .pt."
+    if folder is not None and folder.is_file():
+        raise ConfigError(f"--out {folder} is a file, and save_pretrained needs a folder. {advice}")
+    saved.require(["model"], "export")
+    cfg = saved.config()
+    cfg.TEST_ONLY, cfg.TEST_MODEL, cfg.MACHINE.DEVICE, cfg.MODEL.COMPILE = (
+        False,
+        False,
+        "cpu",
+        False,
+    )
+    cfg.DATA.VAL.FRACTION, cfg.DATA.TRAIN.SAMPLER, cfg.METERS = None, None, {}
+    cfg.MODEL.SYNC_BN_CONFIG.CONVERT_BN_TO_SYNC_BN = False
+    no_method = ConfigError(f"This model has no save_pretrained to write a folder with. {advice}")
+    if folder is not None and MODELS.get(cfg.MODEL.NET.get("name")) in MODELS.built_in:
+        raise no_method
+    model = assemble(cfg, Splits([torch.zeros(1)]), trained=saved.trained()).base_model
+    if folder is not None and not hasattr(model, "save_pretrained"):
+        raise no_method
+    return model
+
+
+def _write_file(weights: dict[str, Any], out: Path) -> None:
+    out.parent.mkdir(parents=True, exist_ok=True)
+    if out.suffix != ".safetensors":
+        with replacing(out) as file:
+            torch.save(weights, file)
+        return
+    if odd := [name for name, value in weights.items() if not _is_plain(value)]:
+        raise ConfigError(f"safetensors holds only dense tensors, and not {some(odd)}. Use .pt.")
+    # It refuses tensors that share memory. With a copy for each name, load_state_dict takes it.
+    seen: set[int] = set()
+    for name, tensor in weights.items():
+        is_shared = (memory := tensor.untyped_storage().data_ptr()) in seen
+        weights[name] = tensor.clone().contiguous() if is_shared else tensor.contiguous()
+        seen.add(memory)
+    with replacing(out) as file:
+        save_file(weights, file.name, metadata={"format": "pt"})
+
+
+def _is_plain(value: Any) -> bool:
+    return isinstance(value, Tensor) and value.layout is torch.strided and not value.is_quantized

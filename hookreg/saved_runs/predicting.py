@@ -1,0 +1,236 @@
+"""`hookreg predict`: the model's output for each test sample, in order."""
+
+from __future__ import annotations
+
+import csv
+import io
+import shutil
+import sys
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, closing
+from dataclasses import fields, is_dataclass, replace
+from functools import partial
+from itertools import zip_longest
+from pathlib import Path
+from tempfile import mkdtemp
+from typing import Any
+
+import torch
+from omegaconf import DictConfig
+from torch import Tensor, nn
+from torch.utils.data import DataLoader
+
+from hookreg.components.meters import Accuracy
+from hookreg.components.self_supervised.method import ViewTask
+from hookreg.components.tasks import Detection, OwnLoss, logits_of
+from hookreg.config.build import assemble
+from hookreg.core.batch import LastBatch, batch_part, named_tensors, to_device
+from hookreg.core.datasets import describe_sample, files_of
+from hookreg.core.errors import ConfigError
+from hookreg.core.files import replacing
+from hookreg.core.log import as_plain_text
+from hookreg.core.splits import Splits
+from hookreg.core.task import Task
+from hookreg.engine.checkpoints.weight_files import read_weights
+from hookreg.engine.data import is_indexable, make_feed
+from hookreg.engine.data.config import DataConfig
+from hookreg.engine.data.sampling import Loading
+from hookreg.saved_runs.predictions_file import Predicted, write_predictions
+from hookreg.saved_runs.progress import SampleCount
+from hookreg.saved_runs.run import SavedRun
+from hookreg.saved_runs.testing import blaming_the_data
+from hookreg.saved_runs.weights import describe_choice, load_into
+
+PARTS = ("model", "task_class", "test_data")
+_FORMULA = ("=", "+", "-", "@", "\t", "\r")  # how a cell begins that a spreadsheet would run
+
+
+def predict(saved: SavedRun, cfg: DictConfig, *, ema: bool) -> None:
+    task = assemble(cfg, Splits(), trained=saved.trained(predicts=True))
+    content, split = read_weights(saved.path), task.run_state.splits.reported
+    data, loading = _source(task, split)
+    with blaming_the_data(saved, task, "predict"), ExitStack() as stack:
+        load_into(task.base_model, saved, content, ema=ema)
+        if task.rank == 0:
+            for notice in getattr(data, "notices", ()):
+                print(as_plain_text(f"Notice: {notice}"), file=sys.stderr)
+            print(as_plain_text(f"Predicting with {describe_choice(saved, content, ema=ema)}."))
+        del content
+        # In the run folder, which all ranks share and which has room for the result.
+        scratch = Path(
+            task.dist.gather_objects("" if task.rank else _scratch(saved.folder, stack))[0]
+        )
+        task.run_state.progress.begin_phase(split, 0)
+        with (scratch / f"rank{task.rank}").open("wb") as spool:
+            for predicted in _run_model(task, data, loading):
+                torch.save(vars(predicted), buffer := io.BytesIO())
+                spool.write(buffer.tell().to_bytes(8) + buffer.getbuffer())
+        task.dist.barrier()
+        if task.rank == 0:
+            _write(saved, task, data, scratch)
+
+
+def _scratch(folder: Path, stack: ExitStack) -> str:
+    try:
+        scratch = mkdtemp(prefix=".predictions-", dir=folder)
+    except OSError as error:
+        raise ConfigError(f"{folder} cannot be written to: {error.strerror}.") from error
+    stack.callback(shutil.rmtree, scratch, ignore_errors=True)
+    return scratch
+
+
+def _source(task: Task, split: str) -> tuple[Any, Loading]:
+    """A loader's dataset is read in its own order, whatever the sampler."""
+    data, loading = task.run_state.splits.by_name[split], Loading.of(task, split)
+    if isinstance(data, DataLoader) and data.batch_size and is_indexable(data.dataset):
+        return data.dataset, replace(loading, batch_size=data.batch_size, collate=data.collate_fn)
+    if not is_indexable(data) and task.world_size > 1:
+        raise ConfigError("A stream has no order that ranks could share. Predict on one rank.")
+    return data, loading
+
+
+@torch.no_grad()
+def _run_model(task: Task, data: Any, loading: Loading) -> Iterator[Predicted]:
+    task.base_model.eval()
+    done, unreadable = 0, 0
+    with closing(make_feed(data, loading, task.device)) as feed, ExitStack() as stack:
+        count = (
+            stack.enter_context(closing(SampleCount("predict", data))) if task.rank == 0 else None
+        )
+        while batches := feed.take(1):
+            [batch] = batches
+            for index, error in batch.unreadable.items():
+                if (unreadable := unreadable + 1) > task.settings[DataConfig].MAX_BAD_SAMPLES:
+                    feed.raise_for(index, error)
+                notice = f"Notice: sample {describe_sample(data, index)} is left out: {error}"
+                print(as_plain_text(notice), file=sys.stderr)
+            if batch.is_filler:
+                yield Predicted(torch.zeros(0, dtype=torch.int64), [])
+                continue
+            task.run_state.sizer.measure(batch, batch.sample, len(batch.indices or ()) or None)
+            size = len(batch.indices) if batch.indices is not None else batch.size or 0
+            indices = torch.tensor(batch.indices or range(done, done + size))
+            yield Predicted(
+                indices, _by_row(_forward(task, batch), size, batch.layout == "columns")
+            )
+            done += size
+            if count is not None:
+                count.add(size * task.world_size)
+
+
+def _forward(task: Task, batch: LastBatch) -> Any:
+    sample = to_device(batch.sample, task.device)
+    if type(task).forward in (Task.forward, ViewTask.forward, Detection.forward):
+        is_alone = isinstance(sample, list | tuple) and len(sample) == 1  # so it has no target
+        sample = [sample[0], None] if is_alone else sample
+        sample = [sample, None] if isinstance(sample, Tensor) else sample
+    task.sections.enter("forward")
+    with task.autocast():
+        if isinstance(task, ViewTask):  # its head serves only the loss
+            output = task.base_model.get_submodule("trunk")(batch_part(sample, "input"))
+        else:
+            output = task.forward(task.prepare(replace(batch, sample=sample)))
+    task.sections.enter("data")
+    return (
+        logits
+        if isinstance(task, OwnLoss) and (logits := logits_of(output)) is not None
+        else output
+    )
+
+
+def _by_row(output: Any, size: int, time_first: bool) -> Any:
+    """A list of the samples' outputs, or else the tensors that have a row for each sample."""
+    if isinstance(output, list) and len(output) == size:
+        is_by_sample = not all(isinstance(x, Tensor) and x.shape[:1] == (size,) for x in output)
+        if is_by_sample:
+            return [_plain(item, lambda x: x) for item in output]
+
+    def rows(tensor: Tensor) -> Tensor | None:
+        if time_first and tensor.ndim > 2 and tensor.size(1) == size:
+            return tensor.transpose(0, 1)
+        return tensor if tensor.shape[:1] == (size,) else None
+
+    kept = _plain(output, rows)
+    if next(named_tensors(kept), None) is None:
+        raise ConfigError(
+            f"The model's output has no tensor with a row for each of {size} samples."
+        )
+    return kept
+
+
+def _plain(value: Any, keep: Any) -> Any:
+    """As tensors on the host, in dicts and tuples. None if there is nothing to keep."""
+    if isinstance(value, Tensor):
+        return None if (kept := keep(value)) is None else kept.detach().to("cpu", copy=True)
+    if is_dataclass(value) and not isinstance(value, Mapping):
+        value = {member.name: getattr(value, member.name) for member in fields(value)}
+    if hasattr(value, "_asdict"):
+        value = getattr(value, "_asdict")()  # noqa: B009
+    if isinstance(value, Mapping):
+        entries = {key: _plain(item, keep) for key, item in value.items()}
+        return {key: item for key, item in entries.items() if item is not None} or None
+    if isinstance(value, list | tuple):
+        return tuple(x for item in value if (x := _plain(item, keep)) is not None) or None
+    return None
+
+
+def _spooled(scratch: Path, ranks: int) -> Iterator[Predicted]:
+    """The ranks have taken their shares of each global batch in turn."""
+
+    def of_rank(rank: int) -> Iterator[Predicted]:
+        with (scratch / f"rank{rank}").open("rb") as spool:
+            while length := int.from_bytes(spool.read(8)):
+                yield Predicted(**torch.load(io.BytesIO(spool.read(length)), weights_only=True))
+
+    for shares in zip_longest(*map(of_rank, range(ranks))):
+        yield from (share for share in shares if share is not None and len(share.indices))
+
+
+def _write(saved: SavedRun, task: Task, data: Any, scratch: Path) -> None:
+    batches = partial(_spooled, scratch, task.world_size)
+    if (first := next(batches(), None)) is None:
+        raise ConfigError("The data gave no samples.")
+    written = [saved.folder / "predictions.pt"]
+    count = write_predictions(written[0], batches, scratch)
+    table = saved.folder / "predictions.csv"
+    if classes := _classes(saved, task, first.outputs):
+        _write_table(table, batches(), data, classes)
+        written.append(table)
+    else:
+        table.unlink(missing_ok=True)  # it would pass for these predictions
+    print(as_plain_text(f"Wrote {count} predictions to {' and '.join(map(str, written))}."))
+
+
+def _classes(saved: SavedRun, task: Task, scores: Any) -> list[str] | None:
+    """None unless it is a classifier."""
+    if not (isinstance(scores, Tensor) and scores.ndim == 2) or isinstance(task, ViewTask):
+        return None
+    count, names = scores.size(1), saved.trained().classes or []
+    has_own_loss = (
+        "loss" not in saved.built["given"] and type(task).compute_loss is Task.compute_loss
+    )
+    by_loss = has_own_loss and isinstance(task.loss, nn.CrossEntropyLoss | nn.NLLLoss)
+    by_meter = any(isinstance(meter, Accuracy) for meter in task.meters.values())
+    if count < 2 or not (by_loss or by_meter or len(names) == count):
+        return None
+    return [*names, *map(str, range(len(names), count))]
+
+
+def _write_table(path: Path, batches: Iterator[Predicted], data: Any, classes: list[str]) -> None:
+    with replacing(path) as file:
+        text = io.TextIOWrapper(file, "utf-8", "backslashreplace", newline="")
+        table = csv.writer(text)
+        table.writerow(["file", "class", "probability", "index"])
+        for batch in batches:
+            best = batch.outputs.float().softmax(1).max(1)
+            rows = zip(
+                batch.indices.tolist(), best.indices.tolist(), best.values.tolist(), strict=True
+            )
+            for index, label, probability in rows:
+                cells = next(iter(files_of(data, index)), ""), classes[label]
+                table.writerow([*map(_as_text, cells), f"{probability:.6g}", index])
+        text.detach()
+
+
+def _as_text(cell: str) -> str:
+    return f"'{cell}" if cell.lstrip(" ").startswith(_FORMULA) else cell

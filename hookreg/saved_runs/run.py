@@ -1,0 +1,226 @@
+"""A run folder and one of its checkpoints, as a config that builds the run again."""
+
+from __future__ import annotations
+
+import os
+import shlex
+import sys
+from collections.abc import Collection, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+import yaml
+from hydra.core.config_store import ConfigStore
+from omegaconf import DictConfig, OmegaConf
+
+from hookreg.components.data.image_splits import find_splits
+from hookreg.config.composition import compose, read_config, to_yaml
+from hookreg.config.overrides import accept, parse
+from hookreg.config.trained import Trained
+from hookreg.core.errors import ConfigError, suggest
+from hookreg.core.keys import leaves
+from hookreg.engine import launches
+from hookreg.engine.checkpoints.store import best_in, checkpoints_in, peek
+from hookreg.engine.checkpoints.weight_files import default_checkpoint
+from hookreg.engine.parallel.group import world_size
+
+# What build_task may have been given: its key, and the overrides that name it instead.
+_PARTS = {
+    "model": ("MODEL", "MODEL=custom +MODEL.NET._target_=my_module.make_model"),
+    "loss": ("LOSS", "LOSS=custom +LOSS._target_=my_module.Loss"),
+    "task_class": ("TASK", "TASK=my_module.MyTask"),
+    "test_data": ("DATA", "DATA=custom +DATA.TEST.DATASET._target_=my_module.make_data"),
+}
+_GROUPS = ("MODEL", "DATA", "LOSS", "AMP")
+_PATHS = (".ROOT", ".DATASET.root")
+
+
+class SavedRun:
+    def __init__(
+        self, folder: Path, choice: str | None, overrides: Sequence[str], config_dir: Path | None
+    ) -> None:
+        self.folder = folder
+        self.overrides, self._config_dir = [accept(x) for x in overrides], config_dir
+        _check_folder(folder)
+        self.path, self.label = _choose(folder, choice)
+        own = (peek(path) for path in (self.path, *reversed(checkpoints_in(folder))))
+        self._state = next(filter(None, own), {})
+        written = read_config(folder) or yaml.safe_load(to_yaml(self._state.get("config", {})))
+        if not {"MODEL", "DATA", "MACHINE", "CHECKPOINT", "IMPORTS"} <= written.keys():
+            raise ConfigError(f"{folder} has no config.yaml that hookreg wrote.")
+        self.saved: dict[str, Any] = written
+        # Release 1 recorded only that another loop made it.
+        given = ["model", "loss", "train_data"] if "host" in self._state else []
+        self.built = {"given": given, "sizes": {}} | self._state.get("built", {})
+        self.is_fully_recorded = "built" in self._state
+
+    def uses_ema(self, choice: bool | None) -> bool:
+        """By default, if that is what the best metric measured."""
+        metric = str(self.saved.get("CHECKPOINT", {}).get("BEST_METRIC")).partition(".")[0]
+        return choice if choice is not None else metric.endswith("_ema") and self._has_ema()
+
+    def _has_ema(self) -> bool:
+        return "ema_model" in peek(self.path)
+
+    def trained(self, *, predicts: bool = False) -> Trained:
+        sizes, head = dict(self.built["sizes"]), self._state.get("model", {}).get("head.weight")
+        if not self.is_fully_recorded and head is not None:  # each of release 1's networks has it
+            sizes["num_classes"] = len(head)
+        return Trained(sizes, self._state.get("data", {}).get("train", {}).get("classes"), predicts)
+
+    def data_digest(self, split: str) -> str | None:
+        digest: str | None = self._state.get("data", {}).get(split, {}).get("digest")
+        return digest
+
+    def overrides_key(self, prefix: str) -> bool:
+        keys = (parsed.key_or_group for parsed in map(parse, self.overrides) if parsed)
+        return any(f"{key}.".startswith(f"{prefix}.") for key in keys)
+
+    def require(self, parts: Collection[str], command: str) -> None:
+        """Refuse those that came from Python code, unless the overrides name them now."""
+        given = set(self.built["given"])
+        if given & {"train_data", "val_data"}:
+            given.add("test_data")
+        lacking = [x for x in parts if x in given and not self.overrides_key(_PARTS[x][0])]
+        if lacking:
+            words = " and ".join(lacking).replace("_", " ")
+            raise ConfigError(
+                f"This run's {words} came from Python code, so its config cannot build "
+                f"{'them' if lacking[1:] else 'it'}.\n{self.how_to_name(lacking, command)}"
+            )
+
+    def how_to_name(self, parts: Collection[str], command: str) -> str:
+        overrides = " ".join(_PARTS[part][1] for part in parts)
+        advice = (
+            "Name a class or function that makes each, in a module of the working folder:\n"
+            f"hookreg {command} {shlex.quote(str(self.folder))} {overrides}"
+        )
+        if command != "test":
+            return advice
+        return (
+            f"{advice}\nOr pass the same parts to build_task in your script, with the overrides "
+            f"TEST_ONLY=true CHECKPOINT.INIT_FROM={shlex.quote(str(self.path))}."
+        )
+
+    def config(self, *, keeps_ranks: bool = False) -> DictConfig:
+        """The run's own, fitted to this machine, and then overridden."""
+        tree = OmegaConf.create(self.saved)
+        assert isinstance(tree, DictConfig)
+        self._find_files(tree)
+        self._drop_replaced(tree)
+        ranks = self._ranks() if keeps_ranks and world_size() == 1 else 1
+        forced = {
+            "TEST_ONLY": True,
+            "TEST_MODEL": True,
+            "MACHINE.DEVICE": "cpu" if self.saved["MACHINE"]["DEVICE"] == "cpu" else "auto",
+            "DISTRIBUTED": {"NUM_PROC_PER_NODE": ranks, "NUM_NODES": 1, "RENDEZVOUS": None},
+            "CHECKPOINT.DIR": _literal(self.folder),
+            "CHECKPOINT.INIT_FROM": _literal(self.path),
+        }
+        if "features" in self.built:
+            forced["MODEL.HEAD.in_features"] = self.built["features"]
+        for key, value in forced.items():
+            OmegaConf.update(tree, key, value)
+        for key in filter(
+            self.overrides_key, ("TEST_ONLY", "CHECKPOINT.DIR", "CHECKPOINT.INIT_FROM")
+        ):
+            raise ConfigError(f"{key} cannot be overridden here. --checkpoint chooses the weights.")
+        groups = [*({group: None} for group in _GROUPS), {"HOOKS": []}]
+        node = {"defaults": ["hookreg_defaults", "_self_", *groups]} | _unresolved(tree)
+        ConfigStore.instance().store("hookreg_saved_run", node, provider="hookreg")
+        cfg = compose(self.overrides, config_dir=self._config_dir, config_name="hookreg_saved_run")
+        _test_on_other_root(cfg, tree.DATA.ROOT)
+        return cfg
+
+    def _ranks(self) -> int:
+        """The same ranks give the same figures, to the last bit."""
+        ranks = len(self._state.get("ranks", [None]))
+        has_gpus = torch.cuda.is_available() and self.saved["MACHINE"]["DEVICE"] != "cpu"
+        room = torch.cuda.device_count() if has_gpus else max(os.cpu_count() or 1, 4)
+        return ranks if ranks <= room else 1
+
+    def _find_files(self, tree: DictConfig) -> None:
+        """Relative paths and modules are looked for where the run was started, and then here."""
+        starts = [Path(x["cwd"]) for x in reversed(launches.read(self.folder)) if "cwd" in x]
+        starts = [start for start in starts if start.is_dir() and start != Path.cwd()]
+        sys.path += [str(start) for start in starts if str(start) not in sys.path]
+
+        def found(path: str) -> str:
+            places = (start / path for start in starts)
+            return next((_literal(place) for place in places if place.exists()), path)
+
+        tree.IMPORTS = [found(x) if x.endswith(".py") else x for x in self.saved["IMPORTS"]]
+        for key, value in leaves(self.saved["DATA"], "DATA"):
+            if key.endswith(_PATHS) and isinstance(value, str):
+                OmegaConf.update(tree, key, found(value))
+
+    def _drop_replaced(self, tree: DictConfig) -> None:
+        """Hydra would merge a group's option with the run's, and defaults were never in use."""
+        chosen = {parsed.key_or_group for parsed in map(parse, self.overrides) if parsed}
+        given = set(self.built["given"])
+        if "MODEL" in chosen or "model" in given:
+            tree.MODEL.NET = {}
+        if "LOSS" in chosen:
+            tree.LOSS = {}
+        if "DATA" in chosen or "train_data" in given:
+            tree.DATA.TRAIN.DATASET, tree.DATA.TEST.DATASET = {}, {}
+            tree.DATA.TRAIN.SAMPLER, tree.DATA.VAL, tree.DATA.EXTRA = None, {}, {}
+        if given & {"meters", "loss"}:
+            tree.METERS = {}
+            tree.CHECKPOINT.BEST_METRIC = None
+
+
+def _check_folder(folder: Path) -> None:
+    if not folder.is_dir():
+        beside = [path.name for path in folder.parent.glob("*/")]
+        hint = f" {suggest(folder.name, beside)}" if beside else ""
+        raise ConfigError(f"There is no run folder {folder}.{hint}")
+    if not any((folder / name).exists() for name in ("config.yaml", "checkpoints", "best.pt")):
+        inside = sorted(path.parent for path in folder.glob("*/config.yaml"))
+        hint = f" Choose one of the runs in it, such as {inside[0]}." if inside else ""
+        raise ConfigError(f"{folder} is not a run folder: it has no config.yaml.{hint}")
+
+
+def _choose(folder: Path, choice: str | None) -> tuple[Path, str]:
+    if choice is None:
+        path = default_checkpoint(folder)
+        return path, "best" if path.name == "best.pt" else "last"
+    if choice == "best":
+        if (best := best_in(folder)) is None:
+            raise ConfigError(
+                f"{folder} has no best checkpoint, which CHECKPOINT.BEST_METRIC keeps in training. "
+                "Use --checkpoint last."
+            )
+        return best, choice
+    if choice == "last":
+        if not (paths := checkpoints_in(folder)):
+            raise ConfigError(f"{folder} has no checkpoints.")
+        return paths[-1], choice
+    for path in (Path(choice).expanduser(), folder / choice, folder / "checkpoints" / choice):
+        if path.is_file():
+            return path, choice
+    raise ConfigError(f"--checkpoint is best, last or a file, and there is no file {choice}.")
+
+
+def _test_on_other_root(cfg: DictConfig, own_root: str | None) -> None:
+    """A new DATA.ROOT of images that has no splits is all test data."""
+    dataset, root = cfg.DATA.TEST.DATASET, cfg.DATA.ROOT
+    if root == own_root or not root or not dataset or dataset.get("name") != "image_folder":
+        return
+    folder = Path(str(root)).expanduser()
+    is_own = own_root is not None and folder.resolve() == Path(own_root).resolve()
+    if not is_own and find_splits(folder).train in (None, folder):
+        OmegaConf.update(cfg, "DATA.TEST.DATASET.root", _literal(folder), force_add=True)
+        cfg.DATA.ROOT = own_root and _literal(own_root)
+        cfg.DATA.VAL.FRACTION, cfg.DATA.VAL.DATASET, cfg.DATA.EXTRA = None, None, {}
+
+
+def _literal(path: Path | str) -> str:
+    return str(path).replace("${", r"\${")
+
+
+def _unresolved(tree: DictConfig) -> dict[Any, Any]:
+    container = OmegaConf.to_container(tree)
+    assert isinstance(container, dict)
+    return container

@@ -1,0 +1,44 @@
+"""The weights that a command was asked for."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from torch import Tensor, nn
+
+from hookreg.core.errors import ConfigError
+from hookreg.core.weights import describe, load_weights, misfits
+from hookreg.engine.checkpoints.trainable_only import completed
+from hookreg.engine.checkpoints.weight_files import named_as_in
+from hookreg.saved_runs.run import SavedRun
+
+
+def chosen_weights(saved: SavedRun, content: dict[str, Any], *, ema: bool) -> dict[str, Any]:
+    if not ema:
+        return dict(content["model"])
+    if not content.get("ema_model"):
+        raise ConfigError(
+            f"{saved.path} has no averaged weights. A run keeps them with HOOKS=[ema]."
+        )
+    # An average of 16-bit weights is kept in 32 bits.
+    live = content["model"]
+    return {
+        name: x.to(live[name].dtype) if isinstance(live.get(name), Tensor) else x
+        for name, x in content["ema_model"].items()
+    }
+
+
+def load_into(model: nn.Module, saved: SavedRun, content: dict[str, Any], *, ema: bool) -> None:
+    try:
+        content = completed(content, model)
+    except ConfigError as error:
+        raise ConfigError(f"{saved.path} does not fit: {error}.") from None
+    weights = named_as_in(model, chosen_weights(saved, content, ema=ema))
+    if problems := misfits(model, weights):
+        raise ConfigError(f"{saved.path} does not fit the model: {describe(problems)}.")
+    load_weights(model, weights)
+
+
+def describe_choice(saved: SavedRun, content: dict[str, Any], *, ema: bool) -> str:
+    when = f", from iteration {content['iteration']}" if "iteration" in content else ""
+    return f"the {'averaged ' * ema}weights of {saved.path}{when}"
