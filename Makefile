@@ -3,7 +3,7 @@ BIN := .venv/bin
 ECOSYSTEM := .venv-ecosystem
 READY := .venv/.installed
 
-.PHONY: run test test-ecosystem lint drill soak compat bench bench-ddp
+.PHONY: run test test-gpu test-ecosystem test-slurm test-versions lint drill soak compat bench bench-ddp
 
 run: $(READY)
 	$(BIN)/hookreg train $(ARGS)
@@ -11,8 +11,17 @@ run: $(READY)
 test: $(READY)
 	$(BIN)/python -m pytest -n 2 --dist worksteal $(ARGS)
 
+test-gpu: $(READY)
+	HOOKREG_TEST_GPU=1 $(BIN)/python -m pytest tests/test_cuda.py $(ARGS)
+
+test-slurm: $(READY)
+	$(BIN)/python tests/slurm.py $(ARGS)
+
+test-versions:
+	tests/versions.sh $(ARGS)
+
 test-ecosystem: $(ECOSYSTEM)/.installed
-	$(ECOSYSTEM)/bin/python -m pytest -n 2 --dist worksteal $(or $(ARGS),-o norecursedirs=formats tests)
+	$(ECOSYSTEM)/bin/python -m pytest -n 2 --dist worksteal $(or $(ARGS),-o norecursedirs='formats stand_in' tests)
 
 lint: $(READY)
 	$(BIN)/ruff check .

@@ -18,7 +18,7 @@ from hookreg.config.validation import Config
 from hookreg.core import torch_internals
 from hookreg.core.errors import ConfigError
 from hookreg.engine.parallel.group import DistributedConfig
-from hookreg.engine.signals import ending_signals
+from hookreg.engine.signals import ending_signals, handled_signals
 
 # The ranks get this process's import path.
 _RANK_PROGRAM = (
@@ -58,7 +58,8 @@ def launch_ranks(config: Config, command: Sequence[str] = ()) -> int:
         local_addr="127.0.0.1" if nodes == 1 or address.startswith("127.") else None,
         max_restarts=0,
     )
-    forwarded = torch_internals.forward_signals(job, ending_signals())
+    own_handlers, received = handled_signals(), None
+    forwarded = torch_internals.forward_signals(job, {*ending_signals(), *own_handlers})
     handlers = {number: signal.getsignal(number) for number in forwarded}
     # The ranks say why they end. The launcher would only add that they did.
     logging.disable(logging.ERROR)
@@ -71,7 +72,8 @@ def launch_ranks(config: Config, command: Sequence[str] = ()) -> int:
     except ChildFailedError as error:
         return _job_status({rank: failure.exitcode for rank, failure in error.failures.items()})
     except SignalException as error:
-        return 128 + error.sigval
+        received = error.sigval
+        return 128 + received
     except ValueError as error:
         raise ConfigError(f"DISTRIBUTED.RENDEZVOUS: {error}") from error
     except (RendezvousError, DistError) as error:
@@ -81,6 +83,8 @@ def launch_ranks(config: Config, command: Sequence[str] = ()) -> int:
         logging.disable(logging.NOTSET)
         for number, handler in handlers.items():
             signal.signal(number, handler)
+        if received in own_handlers:  # now that the ranks have saved
+            own_handlers[received](received, None)
     return 0
 
 

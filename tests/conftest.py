@@ -9,6 +9,8 @@ from support import Outcome
 from hookreg import cli
 from hookreg.core import registry
 
+if not os.environ.get("HOOKREG_TEST_GPU"):  # see `make test-gpu`
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""
 os.environ["OMP_NUM_THREADS"] = "1"
 os.environ["PYTHONDONTWRITEBYTECODE"] = ""  # or each process compiles hookreg anew
 os.environ["GLOO_SOCKET_IFNAME"] = "lo"

@@ -177,7 +177,7 @@ def start(*arguments, fresh=False, **options):
 
     It has torch imported already. Where start-up is part of what is tested, ask for a `fresh` one.
     """
-    env = {**os.environ, "PYTHONPATH": str(ROOT / "tests"), **options.pop("env", {})}
+    env = {**os.environ, "PYTHONPATH": f"{ROOT}:{ROOT / 'tests'}", **options.pop("env", {})}
     options = {"env": env, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE, **options}
     if not fresh:
         return Forked(arguments, **options)

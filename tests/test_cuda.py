@@ -1,4 +1,4 @@
-"""What only a GPU can show. All of it is skipped without one."""
+"""What only a GPU can show. `make test-gpu` runs it, and the other tests see no GPU."""
 
 import copy
 import json

@@ -52,7 +52,8 @@ def _read(task: Task) -> list[LastBatch]:
     with closing(make_feeds(task)["train"]) as feed:
         before = feed.state_dict()
         try:
-            return feed.take(task.settings[OptimizerConfig].accumulate_steps)
+            batches = feed.take(task.settings[OptimizerConfig].accumulate_steps)
+            return [replace(batch, arriving=None) for batch in batches]
         finally:
             feed.load_state_dict(before)  # a loader's own generators
 

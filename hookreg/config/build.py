@@ -18,12 +18,13 @@ from hookreg.config import self_supervised
 from hookreg.config.batching import build_batching
 from hookreg.config.components import check_target, required
 from hookreg.config.data import build_data
+from hookreg.config.device import choose_device, move
 from hookreg.config.imports import locate
 from hookreg.config.meters import INHERITED, check_meters, is_top1_inherited, meter_splits
 from hookreg.config.notices import can_sync_bn, inactive_keys
 from hookreg.config.optimization import as_one, build_optimization
-from hookreg.config.schema import MachineConfig, ModelConfig, SyncBnConfig
-from hookreg.config.settings import choose_device, read_settings
+from hookreg.config.schema import ModelConfig, SyncBnConfig
+from hookreg.config.settings import read_settings
 from hookreg.config.trained import Trained
 from hookreg.config.validation import Config, validate
 from hookreg.core import rng
@@ -100,7 +101,7 @@ def assemble(
     untrained = model is None and required(config.net, "MODEL.NET").built_in
     settings = read_settings(config, untrained=untrained)
     seed = config[RunConfig].SEED_VALUE
-    device = choose_device(config[MachineConfig].DEVICE, model)
+    device = choose_device(config, model)
     if isinstance(task_class, str):  # so that the run folder knows it
         config.tree["TASK"], task_class = task_class, None
         given.remove("task_class")
@@ -140,7 +141,7 @@ def assemble(
         built["features"] = model.head.projection[0].in_features
     if config[SyncBnConfig].CONVERT_BN_TO_SYNC_BN and can_sync_bn(device):
         model = nn.SyncBatchNorm.convert_sync_batchnorm(model)
-    model.to(device)
+    move(model, device)
     if has_views and isinstance(loss, ViewLoss) and isinstance(model, Encoder):
         loss.attach(model)
     for part in (loss, *meters.values()):

@@ -54,7 +54,13 @@ def build_data(
             source = required(source, "DATA.TRAIN.DATASET")
         # A trained run needs them only to hold some out, or for a hook.
         is_optional = trained is not None and bool(specs["test"].dataset or specs["val"].dataset)
-        is_unread = is_optional and trained is not None and trained.predicts and not fraction
+        is_unread = (
+            is_optional
+            and trained is not None
+            and trained.predicts
+            and not fraction
+            and bool(trained.classes)
+        )
         with suppress(ConfigError) if is_optional else nullcontext():
             if source is not None and not is_unread and not has_only_test_images(config, source):
                 splits.train = build("train", source)

@@ -17,7 +17,7 @@ from hookreg.config.notices import inactive_keys
 from hookreg.config.optimization import as_one
 from hookreg.config.settings import read_settings
 from hookreg.config.validation import validate
-from hookreg.core.collectives import Collectives, GroupCollectives
+from hookreg.core.collectives import Collectives
 from hookreg.core.errors import ConfigError
 from hookreg.core.hook import Hook
 from hookreg.core.modules import unwrap
@@ -26,7 +26,7 @@ from hookreg.core.splits import Splits
 from hookreg.core.state.optimization import Optimization, OptimizerConfig
 from hookreg.core.task import Task
 from hookreg.diagnose.hosted import HostedTask
-from hookreg.engine.parallel.group import world_size
+from hookreg.engine.parallel.group import default_collectives, world_size
 
 
 def as_config(overrides: Sequence[str] | DictConfig) -> DictConfig:
@@ -70,7 +70,7 @@ def hosted_task(
         settings=read_settings(config, untrained=False, host=task_class.host),
         config=config.tree,
         hooks=configured,
-        dist=GroupCollectives(None, device) if world_size() > 1 else Collectives(),
+        dist=default_collectives(device, None) if world_size() > 1 else Collectives(),
         built={"given": ["model"], "sizes": {}, "host": host},
         notices=[
             *config.notices,

@@ -26,7 +26,7 @@ from hookreg.config.file_source import CONFIG_DIR_PROVIDER, CheckedFiles
 from hookreg.config.imports import describe_registered
 from hookreg.config.inclusion import includes_hookreg
 from hookreg.config.schema import default_tree
-from hookreg.config.versions import register_resolver
+from hookreg.config.versions import allow_hydras_lazy_help, register_resolver
 from hookreg.core.errors import ConfigError
 
 _OWN_PACKAGES = ("pkg://hookreg", "pkg://hookreg.config")
@@ -135,6 +135,7 @@ def _begin_composing(
 
 
 def install() -> None:
+    allow_hydras_lazy_help()
     ConfigLoaderImpl._parse_overrides_and_create_caching_repo = _begin_composing  # type: ignore[method-assign, assignment]
     ConfigStore.instance().store("hookreg_defaults", default_tree(), provider="hookreg")
     register_resolver("hookreg.folder", _folder, replace=True)

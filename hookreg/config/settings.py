@@ -2,14 +2,11 @@
 
 from __future__ import annotations
 
-import os
 from dataclasses import replace
 from pathlib import Path
 
-import torch
 from hydra.core.hydra_config import HydraConfig
 from hydra.types import RunMode
-from torch import nn
 
 from hookreg.config.schema import default_tree
 from hookreg.config.validation import Config
@@ -58,20 +55,3 @@ def run_folder(config: Config) -> Path | None:
         return named
     job = HydraConfig.get()
     return Path(job.runtime.output_dir) if named is None else named / str(job.sweep.subdir)
-
-
-def choose_device(name: str, model: nn.Module | None) -> torch.device:
-    if name == "auto":
-        placed = next(model.parameters(), None) if model is not None else None
-        if placed is not None and not placed.is_cpu:
-            return placed.device
-        name = "cuda" if torch.cuda.is_available() else "cpu"
-    if name == "cuda" and "LOCAL_RANK" in os.environ:
-        name = f"cuda:{os.environ['LOCAL_RANK']}"
-    try:
-        return torch.empty(0, device=name).device
-    except (RuntimeError, AssertionError, ImportError) as error:
-        raise ConfigError(
-            f"MACHINE.DEVICE: {name} cannot be used here ({str(error).splitlines()[0]:.120}). "
-            "Choose auto, cpu, cuda or cuda:N."
-        ) from None

@@ -26,6 +26,7 @@ from hookreg.config.schema import OPEN_SECTIONS, Key, MachineConfig, Section, re
 from hookreg.config.signatures import options_of
 from hookreg.config.split_specs import SplitSpec, check_splits
 from hookreg.config.values import convert
+from hookreg.core import devices
 from hookreg.core.errors import ConfigError
 from hookreg.core.keys import leaves, nest, sections
 from hookreg.core.registry import LOSSES, METERS, MODELS, OPTIMIZERS, SCHEDULES
@@ -100,7 +101,8 @@ def validate(
 
 
 def _has_gpu(device: str) -> bool:
-    return device.startswith("cuda") or (device == "auto" and torch.cuda.is_available())
+    """The hooks that need one use CUDA's own tools."""
+    return (devices.accelerator() if device == "auto" else device.partition(":")[0]) == "cuda"
 
 
 def _resolve(cfg: DictConfig) -> dict[str, Any]:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import argparse
+import importlib
 from typing import Any
 
 import hydra
@@ -18,3 +20,20 @@ def instantiate(value: Any, targets: list[str]) -> Any:
     """`targets` are all those in `value`, as written and as defined. A config is trusted."""
     allowed = {} if _IS_1_3 else {"_execution_whitelist_": targets}
     return hydra.utils.instantiate({"it": value}, _convert_="all", **allowed)["it"]
+
+
+def allow_hydras_lazy_help() -> None:
+    """Python 3.14's argparse checks each help text, and one of Hydra 1.3's is not a string."""
+    main: Any = importlib.import_module("hydra.main")
+    parser: Any = argparse.ArgumentParser
+    make_parser = main.get_args_parser
+
+    def make_unchecked() -> Any:
+        check, parser._check_help = parser._check_help, lambda *_: None
+        try:
+            return make_parser()
+        finally:
+            parser._check_help = check
+
+    if _IS_1_3 and hasattr(parser, "_check_help"):
+        main.get_args_parser = make_unchecked

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
+from hookreg.core import devices
 from hookreg.core.errors import ConfigError
 from hookreg.core.torch_internals import tree_map
 
@@ -39,6 +40,7 @@ class LastBatch:
     loss_with_graph: Tensor | None = None  # during `on_loss_and_meter` only
     loss_parts: dict[str, Tensor] = field(default_factory=dict)
     on_host: Any = None  # the sample as it was read, which outlives a fault of the device
+    arriving: Callable[[], Any] | None = None  # gives its copy on the device, once that has begun
     unreadable: Mapping[int, str] = field(
         default_factory=dict
     )  # samples left out, with their errors
@@ -113,12 +115,24 @@ def map_tensors(function: Callable[[Tensor], Any], value: Any) -> Any:
     return value
 
 
+def pin(tensor: Tensor) -> Tensor:
+    """A copy to a GPU is free of the host only from such memory."""
+    is_dense = tensor.layout is torch.strided and not (tensor.is_nested or tensor.is_quantized)
+    return (
+        tensor.pin_memory() if tensor.is_cpu and is_dense and 0 not in tensor.stride() else tensor
+    )
+
+
 def to_device(batch: Any, device: torch.device) -> Any:
+    # A copy to the host that did not block could be read before it has arrived.
+    is_queued = devices.has_streams(device)
+
     def move(leaf: Any) -> Any:
-        if isinstance(leaf, Tensor):
-            # A copy to the host that did not block could be read before it has arrived.
-            return leaf.to(device, non_blocking=device.type == "cuda")
-        return leaf.to(device) if hasattr(leaf, "to") else leaf
+        if isinstance(leaf, UserDict):  # a tokenizer's batch, whose own `to` moves it in place
+            return map_tensors(move, leaf)
+        if not isinstance(leaf, Tensor):
+            return leaf.to(device) if hasattr(leaf, "to") else leaf
+        return (pin(leaf) if is_queued else leaf).to(device, non_blocking=is_queued)
 
     # A PackedSequence knows that its `batch_sizes` stay on the CPU.
     return tree_map(move, batch, is_leaf=lambda value: isinstance(value, PackedSequence))

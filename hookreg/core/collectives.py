@@ -54,45 +54,47 @@ class Alone(Collectives):
 
 
 class GroupCollectives(Collectives):
-    """Those of a process group. Its backend may take tensors on `device` only."""
+    """Those of a process group. What is on the host goes by `host_group`, with no device."""
 
-    def __init__(self, group: Any, device: torch.device) -> None:
+    def __init__(self, group: Any, device: torch.device, host_group: Any = None) -> None:
         self.group = group
+        self.host_group = host_group or group
         self.device = device
         self.rank = dist.get_rank()
         self.world_size = dist.get_world_size()
 
-    def _copy(self, tensor: Tensor) -> Tensor:
-        return tensor.detach().to(self.device, memory_format=torch.contiguous_format, copy=True)
+    def _copy(self, tensor: Tensor) -> tuple[Tensor, Any]:
+        """With the group that takes it."""
+        device, group = (
+            (tensor.device, self.host_group) if tensor.is_cpu else (self.device, self.group)
+        )
+        return tensor.detach().to(device, memory_format=torch.contiguous_format, copy=True), group
 
     def all_reduce(self, tensor: Tensor, op: Reduction = "sum") -> Tensor:
-        result = self._copy(tensor)
-        dist.all_reduce(
-            result, getattr(dist.ReduceOp, op.replace("mean", "sum").upper()), self.group
-        )
+        result, group = self._copy(tensor)
+        dist.all_reduce(result, getattr(dist.ReduceOp, op.replace("mean", "sum").upper()), group)
         return (result / self.world_size if op == "mean" else result).to(tensor.device)
 
     def all_gather(self, tensor: Tensor) -> Tensor:
-        rows = self._copy(torch.atleast_1d(tensor))
-        lengths = torch.zeros(self.world_size, dtype=torch.int64)
-        lengths[self.rank] = len(rows)
-        counts = self.all_reduce(lengths).tolist()
+        rows, group = self._copy(torch.atleast_1d(tensor))
+        lengths = [torch.zeros(1, dtype=torch.int64) for _ in range(self.world_size)]
+        dist.all_gather(lengths, torch.tensor([len(rows)]), self.host_group)
+        counts = torch.cat(lengths).tolist()
         padded = torch.cat([rows, rows.new_zeros(max(counts) - len(rows), *rows.shape[1:])])
         parts = [torch.empty_like(padded) for _ in counts]
-        dist.all_gather(parts, padded, self.group)
-        return torch.cat([part[:n] for part, n in zip(parts, counts, strict=True)]).to(
-            tensor.device
-        )
+        dist.all_gather(parts, padded, group)
+        joined = torch.cat([part[:count] for part, count in zip(parts, counts, strict=True)])
+        return joined.to(tensor.device)
 
     def broadcast(self, tensor: Tensor, src: int = 0) -> Tensor:
-        result = self._copy(tensor)
-        dist.broadcast(result, src, self.group)
+        result, group = self._copy(tensor)
+        dist.broadcast(result, src, group)
         return result.to(tensor.device)
 
     def barrier(self) -> None:
-        dist.barrier(self.group)
+        dist.barrier(self.host_group)
 
     def gather_objects(self, value: Value) -> list[Value]:
         values: list[Any] = [None] * self.world_size
-        dist.all_gather_object(values, value, self.group)
+        dist.all_gather_object(values, value, self.host_group)
         return values

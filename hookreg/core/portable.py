@@ -6,6 +6,7 @@ import copy
 import math
 from collections import Counter, OrderedDict
 from typing import Any
+from weakref import WeakValueDictionary
 
 import numpy as np
 import torch
@@ -15,6 +16,14 @@ from hookreg.core.batch import named_tensors
 from hookreg.core.errors import ConfigError
 
 _ATOMS = {type(None), bool, int, float, complex, str, torch.Size, torch.dtype, torch.device}
+
+
+_copies: WeakValueDictionary[int, Tensor] = WeakValueDictionary()
+
+
+def is_own_copy(tensor: Tensor) -> bool:
+    """Whether `portable` made it, and so training cannot change it."""
+    return _copies.get(id(tensor)) is tensor
 
 
 def portable(state: Any, owner: str) -> Any:
@@ -41,6 +50,7 @@ def portable(state: Any, owner: str) -> Any:
             # Tied weights stay one tensor.
             if (view := _view(value)) not in on_cpu:
                 on_cpu[view] = value.detach().to("cpu", copy=True)
+                _copies[id(on_cpu[view])] = on_cpu[view]
             return on_cpu[view]
         if kind in (list, tuple, set):
             return kind(convert(item, f"{path}[{index}]") for index, item in enumerate(value))

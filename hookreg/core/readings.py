@@ -37,5 +37,12 @@ class Readings:
                 other += islice(values, len(own))
         return reading
 
+    def scalars_of(self, reading: Reading) -> Sequence[Tensor]:
+        """On the device, with no wait."""
+        waiting = next((scalars for other, scalars in self._waiting if other is reading), None)
+        if waiting is None:
+            return [torch.full((), value, device=self.device) for value in reading]
+        return [scalar.to(self.device, non_blocking=True) for scalar in waiting]
+
     def now(self, scalars: Sequence[Tensor]) -> Reading:
         return self.arrived(self.later(scalars))

@@ -10,9 +10,8 @@ from datetime import datetime
 from itertools import count
 from pathlib import Path
 
-from filelock import FileLock, Timeout
-
 from hookreg.core.errors import ConfigError
+from hookreg.core.locks import FileLock
 from hookreg.core.log import log
 
 
@@ -22,13 +21,14 @@ class RunFolder:
     def __init__(self, path: Path | None, *, claim: bool, on_loss: Callable[[str], None]) -> None:
         """One rank claims it. The system frees that lock even after a kill."""
         self.lost: str | None = None  # what has happened, if the run had to leave its folder
+        self.is_unguarded = False  # its file system has no locks
         self._claims, self._on_loss = claim, on_loss
         self._held, self._moving = ExitStack(), threading.Lock()
         self._identity: dict[str, os.stat_result] = {}  # of the folder and of its lock
         self._descriptor = -1  # of the folder
         try:
             self._take((path or _new_folder(Path("outputs", _timestamp()))).absolute())
-        except Timeout:
+        except BlockingIOError:
             raise ConfigError(
                 f"Another process is using the run folder {path}. Wait for it to end, or choose "
                 "another CHECKPOINT.DIR."
@@ -39,8 +39,8 @@ class RunFolder:
     def _take(self, path: Path) -> None:
         path.mkdir(parents=True, exist_ok=True)
         if self._claims:
-            lock = FileLock(path / ".lock", thread_local=False)
-            lock.acquire(blocking=False)
+            lock = FileLock(path / ".lock")
+            self.is_unguarded = not lock.is_supported
             self._held.callback(lock.release)
         self._path, self._identity = path, {}
         # Windows opens no folder, and moves none that has an open file.
@@ -83,7 +83,7 @@ class RunFolder:
             log.warning("The run folder %s has been moved. The run goes on in %s.", was, self._path)
             return
         if self._is_at(was, "") and not (was / ".lock").exists():  # only the lock is gone
-            with suppress(Timeout):
+            with suppress(BlockingIOError):
                 self._take(was)
                 return
         rescue = was.with_name(f"{was.name}.rescued")

@@ -7,8 +7,8 @@ from __future__ import annotations
 
 import signal
 import sys
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
 
 import torch
 import torch.distributed as dist
@@ -17,9 +17,18 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.nn.utils.prune import BasePruningMethod
 from torch.optim import Optimizer
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
-from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode as _DispatchMode
 from torch.utils._pytree import tree_map as tree_map
 from torch.utils._pytree import tree_map_only as tree_map_only
+
+
+class TorchDispatchMode(_DispatchMode):
+    supports_higher_order_operators = True  # each is then seen as one operation
+
+
+def operator_name(operator: Any) -> str:
+    return str(getattr(operator, "overloadpacket", operator).__name__)
+
 
 # Tensors.
 
@@ -46,7 +55,8 @@ def version(tensor: Tensor) -> int:
 
 
 def mutates_arguments(operator: Any) -> bool:
-    return bool(operator._schema.is_mutable)
+    """A higher-order operator, such as flex_attention, has no schema."""
+    return hasattr(operator, "_schema") and bool(operator._schema.is_mutable)
 
 
 # Modules.
@@ -54,6 +64,7 @@ def mutates_arguments(operator: Any) -> bool:
 COMPILED_CHILD = "_orig_mod"  # where torch.compile's wrapper keeps the module
 MODULE_CALL = nn.Module._call_impl.__code__
 NormBase = nn.modules.batchnorm._NormBase
+local_batch_norm = nn.modules.batchnorm._BatchNorm.forward
 
 
 def buffer_dict(module: nn.Module) -> dict[str, Tensor | None]:
@@ -135,22 +146,40 @@ def recompile_reasons() -> Mapping[Any, Sequence[Any]]:
     return getattr(sys.modules.get("torch._dynamo.utils"), "guard_failures", {})
 
 
-# torch.distributed.
+# torch.distributed, which some builds lack.
+
+if TYPE_CHECKING or dist.is_available():
+    from torch.distributed import DistError as DistError
+    from torch.distributed import GradBucket as GradBucket
+else:
+    DistError, GradBucket = type("DistError", (RuntimeError,), {}), object
+
+
+def abort_process_groups() -> None:
+    """Without waiting for their collectives. An older torch cannot."""
+    if abort := getattr(dist.distributed_c10d, "_abort_process_group", None):
+        abort()
 
 
 def default_store() -> Any:
     """On a connection of its own where torch can, because a thread holds one while it waits."""
     store = dist.distributed_c10d._get_default_store()
-    return store.clone() if hasattr(store, "clone") else store
+    try:
+        return store.clone()
+    except (AttributeError, RuntimeError):
+        return store
 
 
 def collectives_begun() -> int:
-    """On the default group."""
+    """On the default group. 0 if its backend does not count them, or is not yet chosen."""
     group: Any = dist.group.WORLD
-    return int(group._get_sequence_number_for_group())
+    try:
+        return int(group._get_sequence_number_for_group())
+    except RuntimeError:
+        return 0
 
 
-def forward_signals(launch_config: Any, wanted: Sequence[signal.Signals]) -> list[signal.Signals]:
+def forward_signals(launch_config: Any, wanted: Collection[signal.Signals]) -> list[signal.Signals]:
     """Returns those that the elastic launcher will pass on. An older one has no choice of them."""
     names = ["SIGTERM", "SIGINT", "SIGHUP", "SIGQUIT"]
     if hasattr(launch_config, "signals_to_handle"):

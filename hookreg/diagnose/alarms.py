@@ -74,6 +74,12 @@ class Alarms:
                 reading = self._readings.later(norms(list(buffers.values())))
             self._watched.append((reading, _judge_statistics, (buffers, self._of_quantizers)))
 
+    def pending_sum(self) -> Tensor:
+        """On the device. If it is finite, `check` will find nothing."""
+        scalars = [x for reading, _, _ in self._watched for x in self._readings.scalars_of(reading)]
+        zero = torch.zeros((), device=self._readings.device)
+        return torch.stack([zero, *scalars]).float().sum()
+
     def clear(self) -> None:
         self._watched = []
 

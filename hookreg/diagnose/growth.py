@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader
 
+from hookreg.core import devices
 from hookreg.core.batch import named_tensors
 from hookreg.core.incident import Incident
 from hookreg.core.modules import MODULE_INTERNALS, named_modules
@@ -48,8 +49,8 @@ def take_census(task: Task, seconds: float) -> Census:
     with suppress(OSError):  # Linux has it. Pages of mapped files are left out
         _, resident, shared, *_ = map(int, Path("/proc/self/statm").read_text().split())
         memory["The process's memory"] = (resident - shared) * mmap.PAGESIZE
-    if task.device.type == "cuda":
-        memory["The GPU's memory"] = torch.cuda.memory_allocated(task.device)
+    if (allocated := devices.memory_allocated(task.device)) is not None:
+        memory["The GPU's memory"] = allocated
     sizes = {name: size for name, value in attributes(task) if (size := _size(value))}
     return Census(task.iteration, _has_read_all(task), seconds, memory, sizes)
 

@@ -56,6 +56,7 @@ class Provenance(TorchDispatchMode):
         self._origins: dict[StorageWeakRef, Origin] = {}
         # Each with the sample that it comes from, if it is from one item of a list alone.
         self._from_batch: dict[StorageWeakRef, int | None] = {}
+        self._scratch: set[StorageWeakRef] = set()
         self._order = itertools.count()
         self._paused = False
         # For code that raises when it is handed a NaN.
@@ -114,21 +115,31 @@ class Provenance(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        name = func.overloadpacket.__name__
+        name = torch_internals.operator_name(func)
         self.places.note_operation()
         # Neither makes a value, and memory that was never written may look like anything.
-        if self._paused or (func.is_view and name != "lift_fresh") or "empty" in name:
+        if (
+            self._paused
+            or (getattr(func, "is_view", False) and name != "lift_fresh")
+            or "empty" in name
+        ):
             return func(*args, **kwargs)
         # Measured first, because the operation may overwrite them. Some do not read their target.
         operands = [t for _, t in named_tensors([args[1:] if name in _OVERWRITE else args, kwargs])]
+        operands = [tensor for tensor in operands if _storage(tensor) not in self._scratch]
         tainted = [(h, self.origin(t)) for t in operands if (h := health(t)) is not Health.FINITE]
         for kind, origin in tainted:
             if kind is Health.BROKEN:
                 self.last_broken_operand = origin
         largest = largest_magnitude(operands)
         result = func(*args, **kwargs)
+        results = result
+        if "attention" in name and "backward" not in name and isinstance(result, tuple):
+            # The rest is for the backward pass. CUDA pads its log-sum-exp with infinity.
+            results, *rest = result
+            self._scratch.update(_storage(tensor) for _, tensor in named_tensors(rest))
         owners = {self._from_batch[x] for x in map(_storage, operands) if x in self._from_batch}
-        for _, tensor in named_tensors(args[0] if result is None and args else result):
+        for _, tensor in named_tensors(args[0] if result is None and args else results):
             if owners:
                 owner = next(iter(owners)) if len(owners) == 1 else None
                 if self._from_batch.setdefault(_storage(tensor), owner) != owner:

@@ -28,6 +28,8 @@ def eagerly(task: Task) -> Iterator[None]:
             torch.compiler.set_stance("force_eager"),
             torch.autocast(task.device.type, enabled=False),
             torch.set_grad_enabled(task.train),
+            # A device's own autograd thread would number its nodes apart from this one's.
+            torch.autograd.set_multithreading_enabled(False),
         ):
             yield
     finally:

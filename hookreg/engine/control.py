@@ -39,6 +39,7 @@ class Control:
         self.incident_log = IncidentLog(hooks.task)
         self._has_checkpoint = has_checkpoint
         self._unsent = Flags()
+        self._signals_sent = 0
         self._others_error: BaseException | None = None
         parallelism.take_flags, parallelism.apply_flags = self.take_flags, self.apply_flags
 
@@ -84,6 +85,7 @@ class Control:
         if (
             state.save_requested
             or self._signals.received
+            or self._signals.pending
             or state.from_hooks.stop_reason is not None
         ):
             return not self._parallelism.is_distributed
@@ -92,9 +94,20 @@ class Control:
     def take_flags(self) -> Flags:
         flags, self._unsent = self._unsent, Flags()
         flags.save, self._state.save_requested = self._state.save_requested, False
+        self._signals_sent = len(self._signals.pending)
+        flags.save |= self._signals_sent > 0
         flags.stop_reason = self._task.stop_reason if self.stop_reason is None else None
         flags.signal = self._signals.received if self.signal is None else None
         return flags
+
+    @property
+    def owes_handlers(self) -> bool:
+        """After a save: whether the program's own signal handlers were waiting for it."""
+        return self._signals_sent > 0 and bool(self._signals.pending)
+
+    def call_handlers(self) -> None:
+        self._signals_sent = 0
+        self._signals.call_handlers()
 
     def record_unsent(self) -> None:
         """After a failure, when there will be no next sync."""

@@ -19,6 +19,7 @@ from typing import Any
 
 from torch import Tensor
 
+from hookreg.core import devices
 from hookreg.core.batch import LastBatch
 from hookreg.core.buffers import BufferSnapshot
 from hookreg.core.errors import ConfigError, TrainingAborted
@@ -33,7 +34,7 @@ from hookreg.core.state.phase import Phase, add_up
 from hookreg.core.state.step import Step
 from hookreg.core.structure import Structure, watching_registrations
 from hookreg.core.task import Task
-from hookreg.engine import launches, logs, outcome
+from hookreg.engine import logs, outcome
 from hookreg.engine.checkpoints.checkpointer import Checkpointer
 from hookreg.engine.checkpoints.store import CheckpointConfig, FileStore
 from hookreg.engine.control import Control
@@ -124,9 +125,9 @@ class Engine:
         self._has_started = True
         outcome.begin(self.task, self.hooks.plan)
         self.control.incident_log.expect_repeats()
-        devices = self.parallelism.gather(launches.describe_device(self.task.device))
+        in_use = self.parallelism.gather(devices.describe(self.task.device))
         self._fire("on_start")
-        outcome.record_launch(self.task, devices)
+        outcome.record_launch(self.task, in_use)
         if not self.task.settings.test_only:
             check_scheduler_metric(self.task)
         with self.checkpointer.resuming():
@@ -149,6 +150,9 @@ class Engine:
         if control.save or (control.signal and checkpointer.is_unsaved()):
             checkpointer.save()
             control.raise_if_aborted()
+            if control.owes_handlers:
+                checkpointer.writer.wait()
+                control.call_handlers()
         if control.signal:
             checkpointer.wait()
             log.warning("Stopped by %s at iteration %d.", control.signal.name, self.task.iteration)

@@ -6,8 +6,6 @@ import traceback
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
-import torch.distributed as dist
-
 from hookreg.core import torch_internals
 from hookreg.core.errors import ConfigError, RankFailed, TrainingAborted
 from hookreg.core.incident import Incident
@@ -54,7 +52,7 @@ class FailureHandler:
     def as_crash(self, error: BaseException) -> Crash | None:
         """None for an error that is a hook's, hookreg's own or another rank's, and so says why."""
         task, state = self.task, self.task.run_state
-        ours = TrainingAborted | RankFailed | dist.DistError
+        ours = TrainingAborted | RankFailed | torch_internals.DistError
         if not isinstance(error, Exception) or isinstance(error, ours):
             return None
         if isinstance(error, RuntimeError) and "gloo" in str(error) and " by peer" in str(error):
@@ -119,7 +117,8 @@ class FailureHandler:
             log.debug("The run failed.\n%s", "".join(traceback.format_exception(error)).rstrip())
         control.record_unsent()
         outcome.record(task, error=error)
-        if task.settings.host.owns_run and (paths := self.checkpointer.store.paths()):
+        is_training = task.settings.host.owns_run and not task.settings.test_only
+        if is_training and (paths := self.checkpointer.store.paths()):
             how = f"To resume, run the same command, with CHECKPOINT.DIR={task.checkpoint_folder}"
             log.warning("Last good checkpoint: %s\n%s", paths[-1], how)
 
@@ -162,11 +161,15 @@ class FailureHandler:
         if is_together:
             incidents = self.parallelism.gather(incidents[0])
         if first := next(filter(None, incidents), None):
-            self.control.accept([first], write=self.parallelism.is_primary or not is_together)
+            writes = self.parallelism.is_primary or not is_together
+            # A test that fails says nothing of how the run went.
+            self.control.accept([first], write=writes and not self.task.settings.test_only)
 
     def _what_is_left(self, crash: Crash) -> list[str]:
         store, iteration = self.checkpointer.store, self.task.iteration
         state = "No weight was changed."
+        if self.task.settings.test_only:
+            return []
         if not crash.is_intact:
             state = "The weights may be half updated or out of reach, so they are not saved."
         if self._may_be_swapped:

@@ -38,7 +38,7 @@ def launch(task: Task, hooks: Sequence[Hook], save_config: SaveConfig) -> None:
             )
             cause = None if is_agreed or is_crash else watchdog.first_failure(error)
             # A broken connection is only how this rank has learnt of another's failure.
-            shown = error if cause is None else cause.as_error()
+            shown = error if cause is None or isinstance(error, SystemExit) else cause.as_error()
             if engine is not None:
                 engine.fail(shown)
                 if is_crash and not engine.control.has_crashed:

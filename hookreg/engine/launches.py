@@ -14,8 +14,6 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from hookreg.core.jsonl import read_json, write_json
 
 FILE = "run.json"
@@ -54,12 +52,6 @@ def add(folder: Path, devices: Sequence[str], modes: dict[str, str | None]) -> N
         "metric_modes": modes,
     }
     write_json(folder / FILE, [*read(folder), entry])
-
-
-def describe_device(device: torch.device) -> str:
-    if device.type != "cuda":
-        return str(device)
-    return f"{device} ({torch.cuda.get_device_name(device)})"
 
 
 def _git(folder: Path) -> dict[str, Any] | None:

@@ -40,6 +40,10 @@ def opened(requested: Path | None, task: Task, parallelism: Parallelism) -> Iter
         stack.callback(_in_use.remove, folder)
         with logging_for(None if owns_run else task):
             log.info("Run folder: %s", path)
+            if folder.is_unguarded:
+                log.warning(
+                    "Notice: this file system has no locks. Start no second run on %s.", path
+                )
             if chosen != requested:
                 log.warning(
                     "Another attached model has %s, so this one uses %s.", requested, chosen

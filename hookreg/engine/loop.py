@@ -9,8 +9,9 @@ from functools import partial
 from typing import Any
 
 import torch
+from torch import Tensor
 
-from hookreg.core import rng
+from hookreg.core import devices, rng
 from hookreg.core.batch import LastBatch, map_tensors, own_copy
 from hookreg.core.batch_size import loader_sizes
 from hookreg.core.log import log
@@ -21,6 +22,7 @@ from hookreg.core.task import Task
 from hookreg.engine.data.bad_samples import BadSamples
 from hookreg.engine.data.feed import Feed
 from hookreg.engine.data.preparing import prepare_batch
+from hookreg.engine.data.transfer import start_copy
 from hookreg.engine.engine import Engine, Rollback
 from hookreg.engine.parallel.ddp import DdpConfig
 from hookreg.engine.parallel.flags import LoaderFailed
@@ -36,6 +38,8 @@ class Runner:
         self._step_size = engine.task.settings[OptimizerConfig].accumulate_steps
         self._evaluate = self._forward if engine.optimization.needs_closure else None
         self._sizer, self._loader_size = engine.state.sizer, loader_sizes(None)
+        self._copies_aside = devices.has_streams(engine.task.device)
+        self._spares_loss = engine.task.readings.are_deferred
         self._bad_samples = BadSamples(engine.task, feeds)
         engine.control.listeners.append(self._bad_samples.hear)
 
@@ -133,13 +137,17 @@ class Runner:
             if batch.other_size is not None:
                 self._confirm_size(batch)
             engine.after_forward()
+            if self._spares_loss and task.services.step_is_vetoed():
+                batch.model_output = map_tensors(_finite, batch.model_output)
             try:
                 result = task.compute_loss(batch.model_output, sample)
             except Exception:
                 # A loss such as BCELoss raises on the very output that the step is skipped for.
+                for check in engine.state.from_hooks.deferred_checks:
+                    check()
                 if not task.services.step_is_vetoed():
                     raise
-                return torch.tensor(math.nan)
+                return torch.full((), math.nan, device=task.device)
             if result is None and not task.train:
                 return None
             loss, batch.loss_parts = split_loss(result)
@@ -188,6 +196,8 @@ class Runner:
                 self._sizer.measure(batch, batch.sample, known or None)
                 if not batch.is_filler:
                     task.weigh_batch(batch)
+                if self._copies_aside and batch.arriving is None:
+                    start_copy(batch, task.device)
             task.sections.enter(OTHER)
             return self.engine.parallelism.balance(feed, batches) if task.train else batches
         except Exception:
@@ -199,3 +209,8 @@ class Runner:
             self.control.drop_out(task.settings[DdpConfig].stall_timeout)
             raise LoaderFailed
         return []
+
+
+def _finite(tensor: Tensor) -> Tensor:
+    """For a step that is lost already. On a GPU, BCELoss would assert, which nothing survives."""
+    return tensor.nan_to_num(0, 0, 0) if tensor.is_floating_point() else tensor

@@ -6,6 +6,7 @@ import copy
 from collections import deque
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -29,6 +30,9 @@ def rewound(task: Task, buffers: BufferSnapshot) -> Iterator[None]:
     try:
         with rng.preserved(task.device), buffers.swapped_in(), attributes_preserved(task):
             buffers.restore_attributes()
+            for module in (module for root in task.root_modules() for module in root.modules()):
+                if isinstance(module, nn.SyncBatchNorm):  # it would wait for the other ranks
+                    vars(module)["forward"] = partial(torch_internals.local_batch_norm, module)
             with _Contained(gradients):
                 yield
     finally:

@@ -3,14 +3,18 @@
 from __future__ import annotations
 
 import ctypes
+import inspect
 import os
 import signal
 import socket
 import sys
 import threading
+from collections.abc import Callable
 from contextlib import suppress
+from types import FrameType
 from typing import Any, Self
 
+Handler = Callable[[int, FrameType | None], object]
 # A closed terminal, a limit on CPU time, and schedulers' warnings.
 _OTHER_ENDINGS = ("SIGHUP", "SIGXCPU", "SIGUSR1", "SIGUSR2")
 
@@ -19,6 +23,20 @@ def ending_signals() -> list[signal.Signals]:
     """Of the other ones, only those that would kill the process: `nohup` still holds."""
     others = (getattr(signal, name) for name in _OTHER_ENDINGS if is_unhandled(name))
     return [signal.SIGINT, signal.SIGTERM, *others]
+
+
+def handled_signals() -> dict[signal.Signals, Handler]:
+    """A scheduler's warnings, where the program has a handler. The run saves before that is called.
+
+    submitit also keeps a job alive past SIGTERM, until the warning on which it requeues the job.
+    """
+    numbers = [getattr(signal, x) for x in ("SIGUSR1", "SIGUSR2", "SIGTERM") if hasattr(signal, x)]
+    return {
+        number: handler
+        for number in numbers
+        if callable(handler := signal.getsignal(number))
+        and (number != signal.SIGTERM or getattr(handler, "__module__", "").startswith("submitit."))
+    }
 
 
 def is_unhandled(name: str) -> bool:
@@ -60,6 +78,8 @@ class SignalWatch:
 
     def __init__(self) -> None:
         self.received: signal.Signals | None = None
+        self.pending: list[int] = []  # for the program's own handlers, after the next save
+        self._handlers: dict[Any, Handler] = {}
         self._ctrl_cs = 0
         self._replaced: dict[int, Any] = {}
         self._heard: list[signal.Signals] = []
@@ -67,9 +87,12 @@ class SignalWatch:
 
     def __enter__(self) -> Self:
         if threading.current_thread() is threading.main_thread():
-            for number in ending_signals():
+            self._handlers = handled_signals()
+            self._endings = set(ending_signals()) - self._handlers.keys()
+            for number in self._endings:
                 self._install(number, self._note)
-            self._endings = set(self._replaced)
+            for number in self._handlers:
+                self._install(number, lambda number, _: self.pending.append(number))
             self._listen()
         return self
 
@@ -100,6 +123,12 @@ class SignalWatch:
                 end.close()
         for number, handler in self._replaced.items():
             signal.signal(number, signal.SIG_DFL if handler is None else handler)
+        self.call_handlers()
+
+    def call_handlers(self) -> None:
+        while self.pending:
+            number = self.pending.pop(0)
+            self._handlers[number](number, inspect.currentframe())
 
     def _install(self, number: int, handler: Any) -> None:
         self._replaced[number] = signal.signal(number, handler)

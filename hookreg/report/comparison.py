@@ -123,12 +123,12 @@ class Comparison:
         metric = self.criterion.metric if self.criterion else "metric"
         header = [
             "run",
-            *self.keys,
             f"last {metric}",
             f"best {metric}",
             "at",
             "outcome",
             "incidents",
+            *self.keys,
         ]
         return header, [self._row(run, metric) for run in self.runs]
 
@@ -143,7 +143,7 @@ class Comparison:
             cells[0] += f" (on {run.split})"
         kinds = ", ".join(f"{count} {kind}" for kind, count in run.incidents.most_common(4))
         settings = [as_cell(own[key]) if key in own else "-" for key in self.keys]
-        return [run.name, *settings, *cells, run.outcome.status, kinds or "none"]
+        return [run.name, *cells, run.outcome.status, kinds or "none", *settings]
 
 
 def as_cell(value: Any) -> str:

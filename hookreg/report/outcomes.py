@@ -6,9 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock, Timeout
-
 from hookreg.core.jsonl import read_json
+from hookreg.core.locks import FileLock
 
 _HEADLINES = {
     "finished": "Finished",
@@ -50,9 +49,7 @@ def _is_in_use(folder: Path) -> bool:
     if not (folder / ".lock").exists():
         return False
     try:
-        with FileLock(folder / ".lock", blocking=False):
-            return False
-    except Timeout:
-        return True
-    except OSError:
-        return False
+        FileLock(folder / ".lock").release()
+    except OSError as error:
+        return isinstance(error, BlockingIOError)
+    return False

@@ -9,10 +9,12 @@ import jinja2
 
 from hookreg.core.errors import ConfigError
 from hookreg.core.files import replacing
+from hookreg.engine.checkpoints.store import refuse_overwriting
 from hookreg.report.comparison import as_cell
 
 
 def render(template: str, contents: dict[str, Any], path: Path) -> Path:
+    refuse_overwriting(path)
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("hookreg.report", "."),
         autoescape=True,

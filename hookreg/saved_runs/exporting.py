@@ -17,6 +17,7 @@ from hookreg.core.registry import MODELS
 from hookreg.core.splits import Splits
 from hookreg.core.weights import plain_state_dict
 from hookreg.engine.checkpoints import trainable_only
+from hookreg.engine.checkpoints.store import refuse_overwriting
 from hookreg.engine.checkpoints.weight_files import read_weights
 from hookreg.saved_runs.run import SavedRun
 from hookreg.saved_runs.weights import chosen_weights, describe_choice, load_into
@@ -44,6 +45,7 @@ def export(saved: SavedRun, out: Path, *, ema: bool) -> None:
 
 
 def _check_destination(saved: SavedRun, out: Path) -> None:
+    refuse_overwriting(out)
     target, folder = out.resolve(), saved.folder.resolve()
     is_checkpoint = target in (folder / "best.pt", saved.path.resolve())
     if is_checkpoint or target == folder or target.is_relative_to(folder / "checkpoints"):

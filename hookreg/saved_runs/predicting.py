@@ -31,6 +31,7 @@ from hookreg.core.files import replacing
 from hookreg.core.log import as_plain_text
 from hookreg.core.splits import Splits
 from hookreg.core.task import Task
+from hookreg.engine.checkpoints.data_identity import identify
 from hookreg.engine.checkpoints.weight_files import read_weights
 from hookreg.engine.data import is_indexable, make_feed
 from hookreg.engine.data.config import DataConfig
@@ -47,6 +48,7 @@ _FORMULA = ("=", "+", "-", "@", "\t", "\r")  # how a cell begins that a spreadsh
 
 def predict(saved: SavedRun, cfg: DictConfig, *, ema: bool) -> None:
     task = assemble(cfg, Splits(), trained=saved.trained(predicts=True))
+    saved.check_data(task, "predict")
     content, split = read_weights(saved.path), task.run_state.splits.reported
     data, loading = _source(task, split)
     with blaming_the_data(saved, task, "predict"), ExitStack() as stack:
@@ -92,7 +94,7 @@ def _source(task: Task, split: str) -> tuple[Any, Loading]:
 @torch.no_grad()
 def _run_model(task: Task, data: Any, loading: Loading) -> Iterator[Predicted]:
     task.base_model.eval()
-    done, unreadable = 0, 0
+    done, unreadable, is_listed = 0, 0, None
     with closing(make_feed(data, loading, task.device)) as feed, ExitStack() as stack:
         count = (
             stack.enter_context(closing(SampleCount("predict", data))) if task.rank == 0 else None
@@ -110,16 +112,20 @@ def _run_model(task: Task, data: Any, loading: Loading) -> Iterator[Predicted]:
             task.run_state.sizer.measure(batch, batch.sample, len(batch.indices or ()) or None)
             size = len(batch.indices) if batch.indices is not None else batch.size or 0
             indices = torch.tensor(batch.indices or range(done, done + size))
-            yield Predicted(
-                indices, _by_row(_forward(task, batch), size, batch.layout == "columns")
-            )
+            output = _forward(task, batch)
+            if is_listed is None:  # once, since a short batch may fit either way
+                is_listed = _lists_samples(output, size)
+            if is_listed:
+                yield Predicted(indices, [_plain(item, None) for item in output])
+            else:
+                yield Predicted(indices, _by_row(output, size, batch.layout == "columns"))
             done += size
             if count is not None:
                 count.add(size * task.world_size)
 
 
 def _forward(task: Task, batch: LastBatch) -> Any:
-    sample = to_device(batch.sample, task.device)
+    sample = batch.arriving() if batch.arriving else to_device(batch.sample, task.device)
     if type(task).forward in (Task.forward, ViewTask.forward, Detection.forward):
         is_alone = isinstance(sample, list | tuple) and len(sample) == 1  # so it has no target
         sample = [sample[0], None] if is_alone else sample
@@ -138,12 +144,17 @@ def _forward(task: Task, batch: LastBatch) -> Any:
     )
 
 
+def _lists_samples(output: Any, size: int) -> bool:
+    """As a detector's output does. Otherwise a list holds several outputs."""
+    if not (isinstance(output, list) and len(output) == size):
+        return False
+    return not all(isinstance(x, Tensor) and x.shape[:1] == (size,) for x in output)
+
+
 def _by_row(output: Any, size: int, time_first: bool) -> Any:
-    """A list of the samples' outputs, or else the tensors that have a row for each sample."""
-    if isinstance(output, list) and len(output) == size:
-        is_by_sample = not all(isinstance(x, Tensor) and x.shape[:1] == (size,) for x in output)
-        if is_by_sample:
-            return [_plain(item, lambda x: x) for item in output]
+    """The tensors that have a row for each sample."""
+    if size == 1 and isinstance(output, Tensor) and output.shape[:1] != (1,):  # after a squeeze
+        output = output[None]
 
     def rows(tensor: Tensor) -> Tensor | None:
         if time_first and tensor.ndim > 2 and tensor.size(1) == size:
@@ -159,9 +170,15 @@ def _by_row(output: Any, size: int, time_first: bool) -> Any:
 
 
 def _plain(value: Any, keep: Any) -> Any:
-    """As tensors on the host, in dicts and tuples. None if there is nothing to keep."""
+    """As tensors on the host, in dicts and tuples. With no `keep`, numbers and text stay too."""
+    if keep is None and type(value) in (bool, int, float, str):
+        return value
     if isinstance(value, Tensor):
-        return None if (kept := keep(value)) is None else kept.detach().to("cpu", copy=True)
+        return (
+            None
+            if (kept := keep(value) if keep else value) is None
+            else kept.detach().to("cpu", copy=True)
+        )
     if is_dataclass(value) and not isinstance(value, Mapping):
         value = {member.name: getattr(value, member.name) for member in fields(value)}
     if hasattr(value, "_asdict"):
@@ -205,7 +222,9 @@ def _classes(saved: SavedRun, task: Task, scores: Any) -> list[str] | None:
     """None unless it is a classifier."""
     if not (isinstance(scores, Tensor) and scores.ndim == 2) or isinstance(task, ViewTask):
         return None
-    count, names = scores.size(1), saved.trained().classes or []
+    labels = getattr(getattr(task.base_model, "config", None), "id2label", None) or {}
+    count, names = scores.size(1), saved.trained().classes or identify(task.train_data)["classes"]
+    names = names or [str(labels[number]) for number in sorted(labels)]
     has_own_loss = (
         "loss" not in saved.built["given"] and type(task).compute_loss is Task.compute_loss
     )
@@ -222,7 +241,7 @@ def _write_table(path: Path, batches: Iterator[Predicted], data: Any, classes: l
         table = csv.writer(text)
         table.writerow(["file", "class", "probability", "index"])
         for batch in batches:
-            best = batch.outputs.float().softmax(1).max(1)
+            best = _probabilities(batch.outputs.float()).max(1)
             rows = zip(
                 batch.indices.tolist(), best.indices.tolist(), best.values.tolist(), strict=True
             )
@@ -230,6 +249,12 @@ def _write_table(path: Path, batches: Iterator[Predicted], data: Any, classes: l
                 cells = next(iter(files_of(data, index)), ""), classes[label]
                 table.writerow([*map(_as_text, cells), f"{probability:.6g}", index])
         text.detach()
+
+
+def _probabilities(scores: Tensor) -> Tensor:
+    """Some models end in a softmax of their own."""
+    is_normalised = scores.min() >= 0 and (scores.sum(1) - 1).abs().max() < 0.01
+    return scores if is_normalised else scores.softmax(1)
 
 
 def _as_text(cell: str) -> str:

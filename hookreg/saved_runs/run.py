@@ -14,15 +14,19 @@ import yaml
 from hydra.core.config_store import ConfigStore
 from omegaconf import DictConfig, OmegaConf
 
+from hookreg.components.data.image_folder import ImageFolder
 from hookreg.components.data.image_splits import find_splits
 from hookreg.config.composition import compose, read_config, to_yaml
 from hookreg.config.overrides import accept, parse
 from hookreg.config.trained import Trained
+from hookreg.core import devices
 from hookreg.core.errors import ConfigError, suggest
 from hookreg.core.keys import leaves
+from hookreg.core.task import Task
 from hookreg.engine import launches
 from hookreg.engine.checkpoints.store import best_in, checkpoints_in, peek
 from hookreg.engine.checkpoints.weight_files import default_checkpoint
+from hookreg.engine.data import is_indexable
 from hookreg.engine.parallel.group import world_size
 
 # What build_task may have been given: its key, and the overrides that name it instead.
@@ -50,9 +54,9 @@ class SavedRun:
         if not {"MODEL", "DATA", "MACHINE", "CHECKPOINT", "IMPORTS"} <= written.keys():
             raise ConfigError(f"{folder} has no config.yaml that hookreg wrote.")
         self.saved: dict[str, Any] = written
-        # Release 1 recorded only that another loop made it.
-        given = ["model", "loss", "train_data"] if "host" in self._state else []
-        self.built = {"given": given, "sizes": {}} | self._state.get("built", {})
+        self.built = {"given": [], "sizes": {}} | self._state.get("built", {})
+        if "host" in self._state:
+            self.built["given"] = ["model", "loss", "train_data"]
         self.is_fully_recorded = "built" in self._state
 
     def uses_ema(self, choice: bool | None) -> bool:
@@ -118,6 +122,8 @@ class SavedRun:
             "CHECKPOINT.DIR": _literal(self.folder),
             "CHECKPOINT.INIT_FROM": _literal(self.path),
         }
+        if not self._has_ema():  # or the live weights would pass for an average
+            forced["HOOKS.EMA_MODEL.ENABLE_EMA_METERS"] = False
         if "features" in self.built:
             forced["MODEL.HEAD.in_features"] = self.built["features"]
         for key, value in forced.items():
@@ -133,11 +139,30 @@ class SavedRun:
         _test_on_other_root(cfg, tree.DATA.ROOT)
         return cfg
 
+    def check_data(self, task: Task, command: str) -> None:
+        """Refuse data that is neither the run's own nor what was asked for."""
+        if self.overrides_key("DATA.ROOT") and any("no dataset reads" in x for x in task.notices):
+            raise ConfigError(
+                "DATA.ROOT has no effect on this run's data. For a folder of images, add "
+                "DATA=image_folder."
+            )
+        if self.is_fully_recorded or self.overrides_key("DATA") or task.test_data is None:
+            return
+        # Release 1 did not record that data came from Python, but it did record its length.
+        feeds = self._state["ranks"][0]["data"] if "ranks" in self._state else {}
+        was = feeds.get("test", {}).get("layout")
+        is_indexed = is_indexable(task.test_data) and not isinstance(task.test_data, ImageFolder)
+        if was and is_indexed and was != (now := f"{len(task.test_data)} samples"):
+            raise ConfigError(
+                f"The run's test data was {was}, and its config gives {now}. It may have come from "
+                f"Python code. {self.how_to_name(['test_data'], command)}"
+            )
+
     def _ranks(self) -> int:
         """The same ranks give the same figures, to the last bit."""
         ranks = len(self._state.get("ranks", [None]))
-        has_gpus = torch.cuda.is_available() and self.saved["MACHINE"]["DEVICE"] != "cpu"
-        room = torch.cuda.device_count() if has_gpus else max(os.cpu_count() or 1, 4)
+        has_gpus = devices.accelerator() and self.saved["MACHINE"]["DEVICE"] != "cpu"
+        room = torch.accelerator.device_count() if has_gpus else max(os.cpu_count() or 1, 4)
         return ranks if ranks <= room else 1
 
     def _find_files(self, tree: DictConfig) -> None:
@@ -166,6 +191,8 @@ class SavedRun:
         if "DATA" in chosen or "train_data" in given:
             tree.DATA.TRAIN.DATASET, tree.DATA.TEST.DATASET = {}, {}
             tree.DATA.TRAIN.SAMPLER, tree.DATA.VAL, tree.DATA.EXTRA = None, {}, {}
+        if chosen & {"DATA", "DATA.ROOT"}:  # a limit was for the run's own data
+            OmegaConf.update(tree, "DATA.TEST.DATA_LIMIT", -1)
         if given & {"meters", "loss"}:
             tree.METERS = {}
             tree.CHECKPOINT.BEST_METRIC = None

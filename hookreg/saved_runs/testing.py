@@ -9,6 +9,7 @@ import torch
 from omegaconf import DictConfig
 
 from hookreg.api import run
+from hookreg.components.data.image_folder import ImageFolder
 from hookreg.config.build import assemble
 from hookreg.core.errors import ConfigError, TrainingAborted, first_line
 from hookreg.core.hook import Hook, Stage
@@ -23,10 +24,27 @@ PARTS = ("model", "loss", "task_class", "test_data")
 
 def test(saved: SavedRun, cfg: DictConfig) -> None:
     task = assemble(cfg, Splits(), trained=saved.trained())
+    saved.check_data(task, "test")
+    _check_labels(saved, task)
     task.run_state.loaded = saved.label
     task.notices = [*_notices(saved, task), *(x for x in task.notices if "no effect" not in x)]
     with blaming_the_data(saved, task, "test"):
         run(task, [_ShowProgress()])
+
+
+def _check_labels(saved: SavedRun, task: Task) -> None:
+    """A run that recorded no class names is labelled by the folder, which must then have all."""
+    trained, data = saved.trained(), task.test_data
+    count = trained.sizes.get("num_classes")
+    if (
+        isinstance(data, ImageFolder)
+        and not trained.classes
+        and count not in (None, len(data.classes))
+    ):
+        raise ConfigError(
+            f"The model has {count} classes, and {data.folder} has {len(data.classes)}. Give it a "
+            "folder for each class of the training data, even if that is empty."
+        )
 
 
 def _notices(saved: SavedRun, task: Task) -> Iterator[str]:

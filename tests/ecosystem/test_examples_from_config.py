@@ -2,6 +2,7 @@
 
 import json
 import random
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -79,6 +80,7 @@ def instructions():
         random.Random(0),
         ["red", "green", "blue", "cat", "dog", "bird", "runs", "sleeps", "sings", "now"],
     )
+    sys.modules.pop("instructions", None)  # so that it registers its dataset again
     Path("data").mkdir()
     for split, count in (("train", 64), ("val", 9), ("other_domain", 5)):
         texts = (

@@ -24,9 +24,9 @@ def test_a_sweep_ends_with_the_pages_table_best_first(command):
     outcome = command(*SWEEP, "OPTIMIZER.lr=1e-6,1e30,0.05", "CHECKPOINT.DIR=sweep")
     assert outcome.status == 3 and command("report", "sweep").out == "sweep/report.html\n"
     header, *body = rows("sweep/report.html")
-    assert header == ["run", "OPTIMIZER.lr", "last top1", "best top1", "at", "outcome", "incidents"]
-    assert [(x[0], x[5]) for x in body] == [("2", "finished"), ("0", "finished"), ("1", "aborted")]
-    assert "1 nonfinite" in body[2][6]
+    assert header == ["run", "last top1", "best top1", "at", "outcome", "incidents", "OPTIMIZER.lr"]
+    assert [(x[0], x[4]) for x in body] == [("2", "finished"), ("0", "finished"), ("1", "aborted")]
+    assert "1 nonfinite" in body[2][5]
     printed = outcome.out.partition("by their last top1 on test, highest first.\n")[2].splitlines()
     assert [re.split("  +", line) for line in printed[:4]] == [header, *body]
     tests = [line for line in lines("sweep/2/metrics.jsonl") if line["split"] == "test"]

@@ -206,6 +206,31 @@ def test_data_without_targets_is_predicted(ok):
     assert load("run/predictions.pt")["outputs"].shape == (5, 10)
 
 
+ODD_MODELS = """
+    import torch, hookreg
+
+    def probabilities():
+        return torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(64, 10), torch.nn.Softmax(1))
+
+    class Listing(hookreg.Task):
+        def forward(self, batch):
+            if self.train:
+                return super().forward(batch)
+            return [x[0, :2, :3] for x in batch[0]]
+"""
+
+
+def test_probabilities_and_lists_of_outputs_are_taken_as_they_are(ok):
+    write("odd.py", ODD_MODELS)
+    ok("train", *RUN, "MODEL=custom", "+MODEL.NET._target_=odd.probabilities"), ok("predict", "run")
+    expected = load("run/predictions.pt")["outputs"].amax(1).tolist()
+    assert [float(row["probability"]) for row in table()] == pytest.approx(expected, rel=1e-4)
+    ok("predict", "run", "TASK=odd.Listing", "DATA.TEST.BATCHSIZE_PER_REPLICA=119")  # 2 are left
+    assert_identical(
+        load("run/predictions.pt")["outputs"], list(digits("test").tensors[0][:, 0, :2, :3])
+    )
+
+
 def test_a_language_models_tied_weights_are_exported_and_start_another_run(ok):
     write("book.txt", "a tale of two cities " * 60)
     gpt = (
@@ -257,6 +282,8 @@ def test_outputs_of_any_shape_are_written_whole():
         ("test run DATA=custom +DATA.TEST.DATASET._target_=mine.wide", "data does not fit"),
         ("predict run DATA=custom +DATA.TEST.DATASET._target_=mine.wide", "data does not fit"),
         ("test run DATA=custom", "no test or validation data"),
+        ("predict run DATA.ROOT=.", "no effect on this run's data"),
+        ("report run --out run/checkpoints/step_000000001.pt", "is a checkpoint"),
         ("export run --out folder", "no save_pretrained"),
         ("export run --out run/best.pt", "the run's own files"),
     ],
@@ -267,3 +294,4 @@ def test_what_cannot_be_done_is_exit_2_with_the_cause(ok, command, arguments, me
     before, outcome = kept_files("run"), command(*arguments.split())
     assert outcome.status == 2 and re.search(message, outcome.err), outcome
     assert kept_files("run") == before and not Path("run/predictions.pt").exists()
+    assert "To resume" not in outcome.err and not Path("run/incidents.jsonl").exists()

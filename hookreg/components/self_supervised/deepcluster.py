@@ -13,7 +13,7 @@ from torch.nn import functional as F
 
 from hookreg.components.self_supervised.encoder import Encoded, Encoder
 from hookreg.components.self_supervised.kmeans import spherical_kmeans
-from hookreg.components.self_supervised.method import Crops, ViewBatch, ViewLoss, chosen_crops
+from hookreg.components.self_supervised.method import Crops, ViewBatch, ViewLoss, chosen_crops, pick
 from hookreg.core.collectives import Collectives
 from hookreg.core.errors import ConfigError
 
@@ -69,7 +69,7 @@ class DeepClusterV2Loss(ViewLoss):
         return torch.stack(losses).mean()
 
     def for_bank(self, embeddings: Tensor) -> Tensor:
-        return embeddings.detach()[chosen_crops("crops_for_mb", self.crops, len(embeddings))]
+        return pick(embeddings.detach(), chosen_crops("crops_for_mb", self.crops, len(embeddings)))
 
     def missing(self, samples: int, ranks: Collectives) -> Tensor:
         """The samples that are in no rank's bank."""

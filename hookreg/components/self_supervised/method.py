@@ -67,6 +67,11 @@ def chosen_crops(key: str, crops: Sequence[int], views: int) -> list[int]:
     return list(crops)
 
 
+def pick(tensor: Tensor, crops: Sequence[int]) -> Tensor:
+    """`tensor[crops]` would copy the list to the device, and wait for that."""
+    return torch.stack([tensor[crop] for crop in crops])
+
+
 class ViewTask(Task):
     loss: ViewLoss
     views: RandomViews

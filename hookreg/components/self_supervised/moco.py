@@ -10,6 +10,7 @@ from torch.nn import functional as F
 from hookreg.components.self_supervised.encoder import Encoded, Encoder
 from hookreg.components.self_supervised.method import Momentum, ViewBatch, ViewLoss
 from hookreg.core.averaging import frozen_copy
+from hookreg.core.batch import to_device
 from hookreg.core.collectives import Collectives
 
 KEY_VIEW = 1
@@ -69,7 +70,7 @@ class MoCoLoss(ViewLoss):
         counts = ranks.all_gather(torch.tensor([rows])).tolist()
         first = sum(counts[: ranks.rank])
         own = slice(first, first + rows)
-        order = ranks.broadcast(torch.randperm(sum(counts))).to(self.device)
+        order = to_device(ranks.broadcast(torch.randperm(sum(counts))), self.device)
         dealt = ranks.all_gather(images[:rows])[order[own]]
         keys = self._keys(images if is_filler else dealt)
         returned = ranks.all_gather(keys[:rows])[order.argsort()[own]]

@@ -19,10 +19,12 @@ from hookreg.components.self_supervised.method import (
     ViewBatch,
     ViewLoss,
     chosen_crops,
+    pick,
 )
 from hookreg.components.self_supervised.sinkhorn import sinkhorn
 from hookreg.core.averaging import frozen_copy
 from hookreg.core.collectives import Collectives
+from hookreg.core.errors import ConfigError
 
 
 @dataclass(frozen=True)
@@ -52,6 +54,8 @@ class SwAVLoss(ViewLoss):
 
     def attach(self, model: Encoder) -> None:
         super().attach(model)
+        if self.use_double_precision and self.device.type == "mps":
+            raise ConfigError("MPS has no float64. Set the loss's use_double_precision=false.")
         # This rank's latest embeddings of each assigned crop, newest first.
         shape = len(self.crops_for_assign), 0, self.embedding_dim
         self.queued = torch.zeros(shape, device=self.device)
@@ -65,7 +69,7 @@ class SwAVLoss(ViewLoss):
             for head, scores in enumerate(output["scores"]):
                 targets = self._targets(assigned, head, ranks, counts=not batch["is_filler"])
                 log_chances = (at_least_float32(scores) / self.temperature).log_softmax(-1)
-                of_other_views = (log_chances.sum(0) - log_chances[crops]) / (len(scores) - 1)
+                of_other_views = (log_chances.sum(0) - pick(log_chances, crops)) / (len(scores) - 1)
                 losses.append(-(targets.to(log_chances.dtype) * of_other_views).sum(-1).mean())
         return torch.stack(losses).mean()
 
@@ -73,8 +77,8 @@ class SwAVLoss(ViewLoss):
         self, output: Encoded, batch: ViewBatch, crops: list[int]
     ) -> Encoded:
         return {
-            "embeddings": output["embeddings"].detach()[crops],
-            "scores": [scores.detach()[crops] for scores in output["scores"]],
+            "embeddings": pick(output["embeddings"].detach(), crops),
+            "scores": [pick(scores.detach(), crops) for scores in output["scores"]],
             "prototypes": output["prototypes"],
         }
 

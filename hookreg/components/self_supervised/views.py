@@ -61,7 +61,7 @@ class RandomViews:
         maps = torch.stack([width, zero, left_right, zero, height, up_down], 1).view(-1, 2, 3)
         shape = [*images.shape[:2], *(math.ceil(side * size) for side in images.shape[2:])]
         grid = F.affine_grid(maps, shape, align_corners=False)
-        return F.grid_sample(images, grid, padding_mode="border", align_corners=False)
+        return _sample(images, grid, has_border_mode=images.device.type != "mps")
 
     def _recolour(self, images: Tensor) -> Tensor:
         def factors() -> Tensor:
@@ -73,6 +73,15 @@ class RandomViews:
             keeps_colour = _uniform(images, 0, 1).view(-1, 1, 1, 1) >= self.grayscale
             images = images.mean(1, keepdim=True).lerp(images, factors() * keeps_colour)
         return images + self.noise * torch.randn_like(images) if self.noise else images
+
+
+def _sample(images: Tensor, grid: Tensor, *, has_border_mode: bool) -> Tensor:
+    if has_border_mode:
+        return F.grid_sample(images, grid, padding_mode="border", align_corners=False)
+    # The same, by keeping to the centres of the outermost pixels.
+    edges = [1 - 1 / side for side in reversed(images.shape[2:])]
+    inside = [grid[..., axis].clamp(-edge, edge) for axis, edge in enumerate(edges)]
+    return F.grid_sample(images, torch.stack(inside, -1), align_corners=False)
 
 
 def _uniform(images: Tensor, low: float, high: float) -> Tensor:

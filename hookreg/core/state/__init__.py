@@ -28,6 +28,8 @@ class FromHooks:
     ema_meters: dict[str, Meter] = field(default_factory=dict)
     # Meters that they feed themselves, each with the splits that it is for.
     meters: dict[str, tuple[Meter, Sequence[str] | None]] = field(default_factory=dict)
+    # Of numbers that are still on the device. They are run at once if the loss raises.
+    deferred_checks: list[Callable[[], None]] = field(default_factory=list)
     meter_filters: list[Callable[[Any], Any]] = field(default_factory=list)
 
 

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from hookreg.core.batch import LastBatch
 from hookreg.core.incident import Incident
-from hookreg.core.readings import Readings
+from hookreg.core.readings import Reading, Readings
 
 
 class Step:
@@ -32,7 +32,7 @@ class Step:
     # To undo it, beside the model's buffers: the batches done, the meters, and the random state.
     before: tuple[int, dict[str, Any], dict[str, Any] | None]
     # From the other ranks, with their gradients.
-    loss_over_ranks: float | None = None
+    loss_over_ranks: Reading | None = None
     batches_by_rank: Sequence[int] = ()
     busy_by_rank: Sequence[float] = ()  # seconds since the last step, but for waiting for others
     unused_here: Sequence[str] = ()
@@ -46,7 +46,7 @@ class Step:
     def loss(self) -> float:
         """Over its batches so far; once the gradients are reduced, over all ranks."""
         if self.loss_over_ranks is not None:
-            return self.loss_over_ranks
+            return self.readings.arrived(self.loss_over_ranks)[0]
         total = weight = 0.0
         for batch in self.batches:
             if batch.numbers is not None and batch.weight:

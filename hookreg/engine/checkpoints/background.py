@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from hookreg.core.batch import named_tensors
+from hookreg.core.portable import is_own_copy
 
 # Below this, a file is written about as soon as a thread could be started and waited for.
 LARGE_BYTES = 16 << 20
@@ -28,9 +29,7 @@ class BackgroundWriter:
         if not in_background or _size(state) < LARGE_BYTES:
             write(state)
             return
-        # Its tensors are the live ones. A deep copy keeps those that are tied as one.
-        sparse = {id(x): x.clone() for _, x in named_tensors(state) if x.layout != torch.strided}
-        state = copy.deepcopy(state, sparse)  # it cannot copy those by itself
+        state = _detached(state)
         worker = ThreadPoolExecutor(1, "hookreg-checkpoint")
         self._writing = worker.submit(write, state)
         worker.shutdown(wait=False)
@@ -48,6 +47,16 @@ class BackgroundWriter:
     def raise_if_failed(self) -> None:
         if self._writing is not None and self._writing.done():
             self.wait()
+
+
+def _detached(state: dict[str, Any]) -> dict[str, Any]:
+    """Those of its tensors that were on the CPU are the live ones. Tied ones stay one."""
+    done = {
+        id(x): x if is_own_copy(x) else x.clone()
+        for _, x in named_tensors(state)
+        if is_own_copy(x) or x.layout != torch.strided  # deepcopy cannot copy a sparse one
+    }
+    return copy.deepcopy(state, done)
 
 
 def _size(state: dict[str, Any]) -> int:

@@ -198,7 +198,14 @@ class Checkpointer:
         except ConfigError as error:
             raise (error if run.loaded else ConfigError(f"CHECKPOINT.INIT_FROM: {error}")) from None
         self._compare_classes_with_source(content)
-        self.state.note_base_model(path)
+        if "format_version" not in content:
+            self.state.note_base_model(path)
+        elif self.state.base is not None:  # its own run may yet delete or replace it
+            log.warning(
+                "Notice: what is taken from %s is saved in full, despite TRAINABLE_ONLY. "
+                "To leave it out, start from a file that hookreg export has written.",
+                path,
+            )
         if test_only:
             run.loaded = run.loaded or str(path)
             if "format_version" in content:

@@ -176,6 +176,11 @@ def best_in(run_folder: Path) -> Path | None:
     return best if best.exists() and newest.get("best_iteration") is not None else None  # damaged
 
 
+def refuse_overwriting(path: Path) -> None:
+    if path.is_file() and peek(path):
+        raise ConfigError(f"--out {path} is a checkpoint. Choose another name.")
+
+
 def saved_splits(run_folder: Path | None) -> set[str]:
     """Those of the run that is in the folder, if any."""
     state = _newest(run_folder) if run_folder else {}

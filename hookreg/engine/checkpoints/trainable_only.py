@@ -95,6 +95,11 @@ def completed(state: Mapping[str, Any], model: nn.Module) -> dict[str, Any]:
         weights = named_as_in(model, read_weights(file)["model"])
         found |= matching({n: x.to(own[n].dtype) for n, x in weights.items() if n in own})
     if other := [name for name in wanted if name not in found]:
+        if source and file is None:
+            raise ConfigError(
+                "it leaves out frozen parameters (CHECKPOINT.TRAINABLE_ONLY), whose file is gone. "
+                f"Put it back as {' or '.join(dict.fromkeys(filter(None, places)))}"
+            )
         origin = f" They came from {source}." if source else ""
         raise ConfigError(
             "it leaves out frozen parameters (CHECKPOINT.TRAINABLE_ONLY), and this base model has "

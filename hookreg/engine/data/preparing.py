@@ -10,7 +10,9 @@ from hookreg.core.task import Task
 
 
 def prepare_batch(task: Task, batch: LastBatch) -> None:
-    if task.device != rng.CPU:
+    if batch.arriving is not None:
+        batch.sample, batch.arriving = batch.arriving(), None
+    elif task.device != rng.CPU:
         batch.sample = to_device(batch.sample, task.device)
     labels = None
     if task.train and (transform := task.run_state.splits.batching["train"].transform):

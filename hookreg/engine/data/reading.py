@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.utils.data import Subset, get_worker_info
 
 from hookreg.core import rng
+from hookreg.core.batch import pin
 from hookreg.core.errors import ConfigError, first_line
 from hookreg.core.torch_internals import tree_map_only
 
@@ -42,15 +43,8 @@ class Read:
 
     def pin_memory(self) -> Read:
         """A loader's pinning thread calls it."""
-        self.sample = pinned(self.sample)
+        self.sample = tree_map_only(Tensor, pin, self.sample)
         return self
-
-
-def pinned(batch: Any) -> Any:
-    """A copy to a GPU is free of the host only from such memory."""
-    return tree_map_only(
-        Tensor, lambda x: x.pin_memory() if x.is_cpu and not x.is_sparse else x, batch
-    )
 
 
 @dataclass

@@ -7,6 +7,7 @@ its first sample. So any position can be resumed at once, with any number of wor
 from __future__ import annotations
 
 from collections.abc import Callable, Generator, Iterator, Sequence
+from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -15,8 +16,8 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, Subset, TensorDataset, default_collate
 
-from hookreg.core import rng
-from hookreg.core.batch import LastBatch
+from hookreg.core import devices, rng
+from hookreg.core.batch import LastBatch, pin
 from hookreg.core.datasets import FailedRead
 from hookreg.core.errors import ConfigError
 from hookreg.core.settings import RunConfig
@@ -25,7 +26,8 @@ from hookreg.core.task import Task
 from hookreg.engine.data.config import DataConfig, TrainDataConfig
 from hookreg.engine.data.feed import Feed, generator_caveats, set_epoch
 from hookreg.engine.data.order import Order, sampled, shuffled
-from hookreg.engine.data.reading import Read, Readers, SeededBatches, pinned
+from hookreg.engine.data.reading import Read, Readers, SeededBatches
+from hookreg.engine.data.transfer import copied_ahead
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,7 +41,7 @@ class Loading:
     num_workers: int
     leaves_out_errors: bool
     seed: int
-    pin_memory: bool
+    device: torch.device
     rank: int
     world_size: int
 
@@ -56,10 +58,14 @@ class Loading:
             num_workers=task.settings[DataConfig].NUM_DATALOADER_WORKERS,
             leaves_out_errors=task.settings[DataConfig].MAX_BAD_SAMPLES > 0,
             seed=task.settings[RunConfig].SEED_VALUE,
-            pin_memory=task.device.type == "cuda",
+            device=task.device,
             rank=task.rank,
             world_size=task.world_size,
         )
+
+    @property
+    def pin_memory(self) -> bool:
+        return devices.has_streams(self.device)
 
     def takers(self, samples: int) -> int:
         """How many ranks share a global batch. BatchNorm could not train on a lone sample."""
@@ -111,14 +117,17 @@ class SampledFeed(Feed):
             leaves_out_errors=loading.leaves_out_errors,
             may_repeat=loading.sampler is not None,
         )
-        for read in fetch(batches, self.loading):
-            self._fetched += 1
-            yield LastBatch(
-                read.sample,
-                indices=read.indices,
-                is_filler=read.is_filler,
-                unreadable=read.unreadable,
+        with closing(fetch(batches, loading)) as reads:
+            read = (
+                LastBatch(
+                    x.sample, indices=x.indices, is_filler=x.is_filler, unreadable=x.unreadable
+                )
+                for x in reads
             )
+            # Its batches have random numbers of their own, so reading early changes nothing.
+            for batch in copied_ahead(read, loading.device) if loading.pin_memory else read:
+                self._fetched += 1
+                yield batch
 
     def failed_read(self) -> FailedRead | None:
         if self._reading is None or self._fetched >= len(self._reading):
@@ -186,13 +195,13 @@ class _Shares(Sequence[Tensor]):
         return indices if takers == 1 else indices.tensor_split(takers)[loading.rank]
 
 
-def fetch(batches: SeededBatches, loading: Loading) -> Iterator[Read]:
+def fetch(batches: SeededBatches, loading: Loading) -> Generator[Read]:
     if batches.collate is default_collate and (in_memory := _as_tensors(batches.dataset)):
         tensors, rows = in_memory
         for indices in batches.batches:
             chosen = indices if rows is None else rows[indices]
             batch = [tensor.index_select(0, chosen.to(tensor.device)) for tensor in tensors]
-            yield Read(pinned(batch) if loading.pin_memory else batch, indices.tolist(), {})
+            yield Read([*map(pin, batch)] if loading.pin_memory else batch, indices.tolist(), {})
         return
     for read in _from_workers(batches, loading) if loading.num_workers else _in_process(batches):
         if isinstance(read, ConfigError):

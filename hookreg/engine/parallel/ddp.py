@@ -24,7 +24,7 @@ from hookreg.core.state.step import Step
 from hookreg.core.task import Task
 from hookreg.engine.parallel.base import Parallelism, Reduction, Value
 from hookreg.engine.parallel.flags import Exchange, Flags, Load, OutOfStep, SyncPoint
-from hookreg.engine.parallel.group import NO_TIMEOUT
+from hookreg.engine.parallel.group import NO_TIMEOUT, host_group, note_failure
 from hookreg.engine.parallel.meters import combine, keep_local
 
 _NO_FLAGS = Flags()
@@ -43,9 +43,10 @@ class DdpConfig:
 
 
 class DataParallel(Parallelism):
-    """Its process groups are apart from the default one, which hooks and losses use.
+    """Control messages go by a gloo group of their own, and so never wait for a GPU.
 
-    Control messages go by gloo, and so never wait for a GPU.
+    So do gradients on the CPU. Two of NCCL's communicators may deadlock if they run at once, so on
+    a device gradients share the default group with the model's own collectives.
     """
 
     is_distributed = True
@@ -53,8 +54,12 @@ class DataParallel(Parallelism):
     def __init__(self, task: Task) -> None:
         super().__init__(task)
         timeout = NO_TIMEOUT if task.settings.host.owns_run else None  # no watchdog there
-        self._control = GroupCollectives(dist.new_group(backend="gloo", timeout=timeout), rng.CPU)
-        self._gradient_group = dist.new_group(timeout=timeout)
+        self._control = GroupCollectives(host_group(timeout), rng.CPU)
+        self._gradient_group: Any = dist.group.WORLD
+        self._own_groups = [self._control.group]
+        if task.device == rng.CPU:
+            self._gradient_group = dist.new_group(timeout=timeout)
+            self._own_groups.insert(0, self._gradient_group)
         self._averaged_over = task.world_size  # 1 if gradients are summed
         self._patches = ExitStack()
         self._merged = self._patches.enter_context(ExitStack())
@@ -65,8 +70,9 @@ class DataParallel(Parallelism):
 
     def close(self, *, failed: bool) -> None:
         self._patches.close()
-        # After a failure, tearing a group down can wait for ranks that are gone.
-        for group in () if failed else (self._gradient_group, self._control.group):
+        if failed:  # tearing a group down could wait for ranks that are gone
+            note_failure()
+        for group in () if failed else self._own_groups:
             dist.destroy_process_group(group)
 
     def gather(self, value: Value) -> list[Value]:
@@ -160,7 +166,7 @@ class DataParallel(Parallelism):
 
     def _send_with_gradients(self, step: Step, flags: Flags) -> None:
         weight, batches = step.weight, sum(not batch.is_filler for batch in step.batches)
-        loss_sum = weight and step.loss * weight
+        loss_sum = 0 if step.readings.are_deferred else weight and step.loss * weight
         self._stop_clock()
         load, self._busy = Load(batches, weight, loss_sum, self._batches_before, self._busy), 0.0
         self._receive = self._send(SyncPoint.WITH_GRADIENTS, flags, load)
@@ -178,7 +184,16 @@ class DataParallel(Parallelism):
         step.batches_by_rank = [load.batches_so_far for load in ranks.loads]
         step.busy_by_rank = [load.busy_seconds for load in ranks.loads]
         if weight := sum(load.weight for load in ranks.loads):
-            step.loss_over_ranks = sum(load.loss_sum for load in ranks.loads) / weight
+            step.loss_over_ranks = [sum(load.loss_sum for load in ranks.loads) / weight]
+            if step.readings.are_deferred:  # then it comes to the host with the gradients' norms
+                own = [
+                    x.loss.float() * x.weight
+                    for x in step.batches
+                    if x.loss is not None and x.weight
+                ]
+                total = sum(own, torch.zeros((), device=self.task.device))
+                dist.all_reduce(total, group=self._gradient_group)
+                step.loss_over_ranks = step.readings.later([total / weight])
             self.step_weight = weight
         return weight / self._averaged_over, ranks.flags, []
 
@@ -188,8 +203,7 @@ class DataParallel(Parallelism):
     def _all_reduce(self, parameters: Sequence[nn.Parameter], *, has_data: bool) -> None:
         """A parameter that no rank has used gets no gradient."""
         used = [has_data and parameter.grad is not None for parameter in parameters]
-        users = torch.tensor(used, dtype=torch.int32, device=self.task.device)
-        dist.all_reduce(users, group=self._gradient_group)
+        users = self._control.all_reduce(torch.tensor(used, dtype=torch.int32))
         for parameter, count in zip(parameters, users.tolist(), strict=True):
             own = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
             if count:

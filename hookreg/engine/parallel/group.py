@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import atexit
 import os
+import socket
+import threading
 import time
 import uuid
 from dataclasses import dataclass
@@ -14,8 +16,9 @@ import torch
 import torch.distributed as dist
 from pydantic import PositiveInt
 
+from hookreg.core import torch_internals
 from hookreg.core.collectives import Collectives, GroupCollectives
-from hookreg.core.errors import ConfigError
+from hookreg.core.errors import ConfigError, first_line
 
 # The watchdog tells a stall from a long checkpoint, so torch's own timer must not come first.
 NO_TIMEOUT = timedelta(days=7)
@@ -43,25 +46,63 @@ def join(device: torch.device) -> Collectives:
     """The default group's collectives. A group that the user has set up is used as it is."""
     if world_size() == 1:
         return Collectives()
-    if device.type == "cuda":
-        torch.cuda.set_device(device)
+    if not dist.is_available():
+        raise ConfigError("Several ranks need torch.distributed, which this build of torch lacks.")
     if not dist.is_initialized():
+        backend = dist.Backend.default_device_backend_map.get(device.type)
+        if backend is None or device.type == "mps":
+            raise ConfigError(f"torch cannot train on several ranks on {device.type}. Use one.")
         try:
             store, rank, size = next(dist.rendezvous("env://", timeout=_ARRIVAL_TIMEOUT))
         except ValueError as error:
             raise ConfigError(f"WORLD_SIZE is set, but not by torchrun: {error}") from error
         store = dist.PrefixStore(f"hookreg/{_agree_on_token(store, rank, size)}", store)
-        backend = "nccl" if device.type == "cuda" else "gloo"
         dist.init_process_group(
             backend, store=store, rank=rank, world_size=size, timeout=NO_TIMEOUT
         )
         atexit.register(_leave)
-    return GroupCollectives(None, device)
+    return default_collectives(device, NO_TIMEOUT)
+
+
+def default_collectives(device: torch.device, timeout: timedelta | None) -> GroupCollectives:
+    if device.type == "cpu":
+        return GroupCollectives(None, device)
+    ranks = GroupCollectives(None, device, host_group(timeout))
+    # NCCL sets a communicator up on first use, and needs memory for it that training would take.
+    ranks.all_reduce(torch.zeros(1, device=device))
+    return ranks
+
+
+def host_group(timeout: timedelta | None) -> Any:
+    """A new group of all ranks, for tensors on the host."""
+    interface = os.environ.get("NCCL_SOCKET_IFNAME", "").removeprefix("=")
+    if interface and interface in (name for _, name in socket.if_nameindex()):
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
+    try:
+        return dist.new_group(
+            backend="fake" if dist.get_backend() == "fake" else "gloo", timeout=timeout
+        )
+    except RuntimeError as error:
+        raise ConfigError(
+            f"The ranks cannot connect through gloo, which carries hookreg's messages: "
+            f"{first_line(error)}\nSet GLOO_SOCKET_IFNAME to the network interface that the nodes "
+            "share, as `ip addr` names it."
+        ) from error
+
+
+_failed = threading.Event()
+
+
+def note_failure() -> None:
+    _failed.set()
 
 
 def _leave() -> None:
-    if dist.is_initialized():
+    """After a failure, an orderly end would wait for collectives that other ranks never join."""
+    if dist.is_initialized() and not _failed.is_set():
         dist.destroy_process_group()
+    elif dist.is_initialized() and "nccl" in dist.get_backend():
+        torch_internals.abort_process_groups()
 
 
 def _agree_on_token(store: Any, rank: int, size: int) -> str:

@@ -21,11 +21,12 @@ from hookreg.core.buffers import buffer_slots
 from hookreg.core.errors import ConfigError, some
 from hookreg.core.incident import Incident
 from hookreg.core.log import log
-from hookreg.core.modules import wrappers
+from hookreg.core.modules import named_modules, wrappers
 from hookreg.core.quantization import quantizer_buffers
 from hookreg.core.state.step import Step
 from hookreg.core.structure import Structure
 from hookreg.core.task import Task
+from hookreg.core.torch_internals import GradBucket
 from hookreg.engine.data.feed import Feed
 from hookreg.engine.parallel.base import Reduction
 from hookreg.engine.parallel.ddp import DataParallel, DdpConfig
@@ -69,12 +70,22 @@ class ManagedDataParallel(DataParallel):
                 "Run the model on one batch before the run."
             )
 
+    def _refuse_sparse_gradients(self) -> None:
+        modules = named_modules(self.task.base_model).items()
+        sparse = [name for name, module in modules if getattr(module, "sparse", None) is True]
+        if sparse and self.task.device.type != "cpu" and dist.get_backend() != "gloo":
+            raise ConfigError(
+                f"{dist.get_backend()} cannot reduce the sparse gradients of {some(sparse)}. Give "
+                "those layers sparse=False."
+            )
+
     def wrap_model(self) -> None:
         trainable, wrapped = self._trainable(), self._wrapped or ()
         is_same = len(trainable) == len(wrapped) and all(map(operator.is_, trainable, wrapped))
         if is_same and not self._structure.has_changed():
             return
         self._refuse_lazy_layers()
+        self._refuse_sparse_gradients()
         self.task.sections.waiting_at = SyncPoint.BEFORE_STEP
         if not is_same:
             if self._users_ddp is None or self._wrapped is None:
@@ -121,11 +132,15 @@ class ManagedDataParallel(DataParallel):
             self._reducer.rebuild_buckets()
             self.task.run_state.optimization.zero_grad()
 
-    def _sum_bucket(self, _state: object, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:
+    def _sum_bucket(self, _state: object, bucket: GradBucket) -> torch.futures.Future[Tensor]:
         if bucket.is_last():  # under reentrant checkpointing, DDP waits before the pass is over
             self.task.sections.waiting_at = SyncPoint.WITH_GRADIENTS
-        work = dist.all_reduce(bucket.buffer(), group=self._gradient_group, async_op=True)
-        summed: torch.futures.Future[Tensor] = work.get_future().then(lambda done: done.value()[0])
+        buffer = bucket.buffer()
+        work = dist.all_reduce(buffer, group=self._gradient_group, async_op=True)
+        # The value raises any error. It is the buffer, except on torch's fake process group.
+        summed: torch.futures.Future[Tensor] = work.get_future().then(
+            lambda done: (done.value() or [buffer])[0]
+        )
         return summed
 
     def backward(self, loss: Tensor, step: Step) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import faulthandler
+import linecache
 import multiprocessing
 import os
 import re
@@ -12,6 +13,7 @@ import tempfile
 import time
 import traceback
 from collections.abc import Mapping
+from itertools import islice
 from pathlib import Path
 from types import FrameType
 
@@ -26,6 +28,7 @@ _EXCUSED = (
     str(Path(os.__file__).with_name("bdb.py")),
 )
 _MAX_WORKERS = 8
+_HOST_READ = re.compile(r"(^|\.)(item|tolist|cpu|numpy)\(\)$|^[\w.]*synchronize\([^()]*\)$")
 
 
 def frames_of(thread: int) -> list[tuple[FrameType, int]]:
@@ -40,6 +43,23 @@ def format_stack(frames: list[tuple[FrameType, int]]) -> list[str]:
 
 def is_excused(frames: list[tuple[FrameType, int]]) -> bool:
     return any(frame.f_code.co_filename.startswith(_EXCUSED) for frame, _ in frames)
+
+
+def is_reading_device(frames: list[tuple[FrameType, int]]) -> bool:
+    """Whether it is inside a call such as `.item()`. That is where NCCL makes a rank wait."""
+    return any(_HOST_READ.search(_running_code(frame)) for frame, _ in frames[-3:])
+
+
+def _running_code(frame: FrameType) -> str:
+    """The source of the expression that the frame is evaluating."""
+    first, last, start, end = next(islice(frame.f_code.co_positions(), frame.f_lasti // 2, None))
+    if first is None or last is None or start is None or end is None:
+        return ""
+    lines = [
+        linecache.getline(frame.f_code.co_filename, n).encode() for n in range(first, last + 1)
+    ]
+    lines[-1] = lines[-1][:end]
+    return b"".join(lines)[start:].decode(errors="replace")
 
 
 def describe_reading(feed: Feed | None, frames: list[tuple[FrameType, int]]) -> dict[int, str]:

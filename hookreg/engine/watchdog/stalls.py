@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch.distributed as dist
@@ -14,7 +14,7 @@ from hookreg.core.incident import Incident
 from hookreg.core.sections import CHECKPOINT
 from hookreg.core.task import Task
 from hookreg.engine.parallel.flags import SyncPoint
-from hookreg.engine.watchdog.hangs import format_stack, frames_of
+from hookreg.engine.watchdog.hangs import format_stack, frames_of, is_reading_device
 
 _TORCH_DISTRIBUTED = str(Path(dist.__file__).parent)
 
@@ -38,10 +38,11 @@ class RankStatus:
 
 
 def status_of(task: Task, thread: int, tick: int, whereabouts: list[str]) -> RankStatus:
-    stack = format_stack(frames_of(thread))
+    stack = format_stack(frames := frames_of(thread))
     # The engine says when it waits. Users' own collectives show only in the stack.
     in_collective = any(call.startswith(_TORCH_DISTRIBUTED) for call in stack[-3:])
-    waiting_at = task.sections.waiting_at
+    waiting_at, is_loading = task.sections.waiting_at, task.sections.current == "data"
+    in_host_read = not is_loading and is_reading_device(frames)
     return RankStatus(
         tick=tick,
         position=[task.phase_idx, task.batches, waiting_at == SyncPoint.WITH_GRADIENTS],
@@ -49,7 +50,7 @@ def status_of(task: Task, thread: int, tick: int, whereabouts: list[str]) -> Ran
         iteration=task.iteration,
         is_training=task.train,
         place=task.sections.place,
-        is_waiting=bool(waiting_at) or in_collective,
+        is_waiting=bool(waiting_at) or in_collective or in_host_read,
         waiting_at=waiting_at,
         stack=stack,
         whereabouts=whereabouts,
@@ -89,14 +90,18 @@ class StallDetector:
         # A rank that does not answer; else one that holds the others up; else the least advanced.
         def lag(rank: int) -> tuple[object, ...]:
             return (
-                (True, heard[rank].is_waiting, heard[rank].position) if rank in heard else (False,)
+                (True, own.is_waiting, own.position, own.collectives)
+                if (own := heard.get(rank))
+                else (False,)
             )
 
         behind = min(range(len(ranks)), key=lag)
         lines = [f"rank {behind} has made no progress for {self.timeout:g} s (DDP.stall_timeout)."]
         lines += [_describe(rank, ranks[rank], rank in heard) for rank in range(len(ranks))]
         if are_all_waiting:
-            lines.append("All are waiting, so they have called different collectives.")
+            lines.append(
+                "All are waiting, so they have called different collectives, or a device has hung."
+            )
         if are_all_waiting and not all(x.is_training for x in heard.values()):
             lines.append(
                 "Ranks have different numbers of test batches, so those take no collectives."
@@ -120,6 +125,12 @@ class StallDetector:
                 "stacks": [x and x.stack for x in ranks],
             },
         )
+
+
+def with_implied_waits(ranks: Sequence[RankStatus | None]) -> list[RankStatus | None]:
+    """On a device a collective returns at once, and nearly any later call may block on it."""
+    fewest = min((rank.collectives for rank in ranks if rank), default=0)
+    return [x and replace(x, is_waiting=x.is_waiting or x.collectives > fewest) for x in ranks]
 
 
 def describe_ranks(ranks: Sequence[RankStatus | None]) -> list[str]:

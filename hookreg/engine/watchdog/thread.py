@@ -24,13 +24,20 @@ import torch.distributed as dist
 from hookreg.core import torch_internals
 from hookreg.core.collectives import GroupCollectives
 from hookreg.core.log import as_plain_text, log
+from hookreg.core.sections import CHECKPOINT
 from hookreg.core.task import Task
 from hookreg.engine.data.feed import Feed
 from hookreg.engine.outcome import IncidentLog
 from hookreg.engine.parallel.flags import Failure
 from hookreg.engine.signals import SignalWatch
 from hookreg.engine.watchdog.local import LocalWatch
-from hookreg.engine.watchdog.stalls import RankStatus, StallDetector, describe_ranks, status_of
+from hookreg.engine.watchdog.stalls import (
+    RankStatus,
+    StallDetector,
+    describe_ranks,
+    status_of,
+    with_implied_waits,
+)
 
 # How long a rank may take to notice by itself that another has failed.
 _GRACE_SECONDS = 10
@@ -129,6 +136,8 @@ class Watchdog:
                     time.sleep(0.05)
             _exit_now(3)
         is_stuck = status_of(self.task, self.local.thread, 0, []).is_waiting
+        if self.task.device.type != "cpu" and self.task.sections.place != CHECKPOINT:
+            is_stuck = is_stuck or self.local.idle_seconds() > 6 * _GRACE_SECONDS
         if is_stuck and time.monotonic() - self._failure_seen_at > _GRACE_SECONDS:
             log.error("Leaving, because rank %d has failed: %s", failure.rank, failure.summary)
             _exit_now(failure.status)
@@ -141,13 +150,23 @@ class Watchdog:
         if idle >= self.local.timeout / 2 and not own.is_waiting and self.local.is_news("where"):
             self._whereabouts = self.local.whereabouts()[0]
         store.set(f"rank/{task.rank}", json.dumps(asdict(own)))
-        if not (self._detector.is_held_up(own) or (task.rank == 0 and self._whereabouts)):
+        is_async = task.device.type != "cpu"
+        looks = bool(self._whereabouts) and (task.rank == 0 or is_async)
+        if not (self._detector.is_held_up(own) or looks):
             return
         keys = (f"rank/{rank}" for rank in range(task.world_size))
         seen = [RankStatus(**json.loads(store.get(k))) if store.check([k]) else None for k in keys]
+        if is_async:
+            seen = with_implied_waits(seen)
+            own = seen[task.rank] or own
         if not own.is_waiting:  # any rank that does will end the job
             is_everyone = all(x and x.whereabouts and not x.is_waiting for x in seen)
-            if is_everyone and self.local.is_stalled() and self.local.is_news("stall"):
+            if (
+                task.rank == 0
+                and is_everyone
+                and self.local.is_stalled()
+                and self.local.is_news("stall")
+            ):
                 self.local.warn_of_stall(describe_ranks(seen))
             return
         if (incident := self._detector.find_stall(seen)) is None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import re
 from collections.abc import Mapping
 from dataclasses import replace
@@ -19,6 +20,7 @@ from hookreg.diagnose.alarms import Alarms, check_gradients
 from hookreg.diagnose.dump import replay_command, write_dump
 from hookreg.diagnose.explain import explain
 from hookreg.diagnose.finite_state import FiniteStateCheck
+from hookreg.diagnose.graphs import graph_nodes, operation
 from hookreg.diagnose.wording import to_incident, with_rows_of_output
 
 _NUMERICAL_COMPLAINT = re.compile(
@@ -56,6 +58,13 @@ class CheckNan(Hook):
 
     def on_start(self, task: Task) -> None:
         self._finite_state = FiniteStateCheck(task) if self.check_weights else None
+        # On a GPU, BCELoss answers a NaN with an assert that ends the process's use of it.
+        self._loss_may_assert: bool | None = None if task.settings.host.owns_run else False
+        task.run_state.from_hooks.deferred_checks.append(lambda: self._check(task))
+
+    def _check(self, task: Task) -> None:
+        if alarm := self._alarms.check():
+            self._sound(task, alarm)
 
     def on_phase_start(self, task: Task) -> None:
         self._alarms = Alarms(task.readings, task.base_model, task.loss)
@@ -67,8 +76,8 @@ class CheckNan(Hook):
         if task.last_batch.weight:
             self._alarms.watch_output(task.last_batch.model_output)
         # Where looking is free, look before a loss can raise on it.
-        if not task.readings.are_deferred and (alarm := self._alarms.check()):
-            self._sound(task, alarm)
+        if not task.readings.are_deferred or self._loss_may_assert is not False:
+            self._check(task)
 
     def on_loss_and_meter(self, task: Task) -> None:
         batch = task.last_batch
@@ -76,17 +85,33 @@ class CheckNan(Hook):
             self._alarms.watch_loss(batch.numbers)
         if not batch.is_filler:
             self._alarms.watch_statistics()
-        # A GPU waits for `on_backward`, unless other ranks need the answer with the gradients.
-        is_early = not (task.readings.are_deferred and task.train and task.world_size == 1)
-        if is_early and (alarm := self._alarms.check()):
-            self._sound(task, alarm)
+        if not (task.readings.are_deferred and task.train):  # else it waits for `on_backward`
+            self._check(task)
+        elif self._loss_may_assert is None and batch.loss_with_graph is not None:
+            operations = set(map(operation, graph_nodes(batch.loss_with_graph)))
+            self._loss_may_assert = "BinaryCrossEntropy" in operations if operations else None
 
     def on_backward(self, task: Task) -> None:
+        if task.readings.are_deferred and task.world_size > 1:
+            self._check_with_other_ranks(task)
+            return
         # The gradients first, because their wait brings the other numbers with it.
         bad_gradients = check_gradients(task)
         # Under a loss scale, they overflow by design.
         if alarm := self._alarms.check() or (task.loss_scale is None and bad_gradients):
             self._sound(task, alarm)
+
+    def _check_with_other_ranks(self, task: Task) -> None:
+        """One sum over all ranks tells each whether any has an alarm, in the same wait."""
+        of_all = task.readings.later([task.dist.all_reduce(self._alarms.pending_sum())])
+        bad_gradients = check_gradients(task)
+        bad_gradients = bad_gradients if task.loss_scale is None else None
+        if bad_gradients or not math.isfinite(task.readings.arrived(of_all)[0]):
+            alarm = self._alarms.check()
+            if any(task.dist.gather_objects(alarm is not None)) and alarm is None:
+                task.services.skip_step()  # the rank that it began on says why
+            elif alarm := alarm or bad_gradients:
+                self._sound(task, alarm)
 
     def on_incident(self, task: Task, incident: Incident) -> None:
         """Counted here, where every rank hears of a skip, wherever it arose."""
@@ -146,7 +171,8 @@ class CheckNan(Hook):
         step = task.run_state.progress.step_name
         rank = f"-rank{task.rank}" if task.world_size > 1 else ""
         folder = dumps / f"{step}-{incident.kind}{rank}"
-        if rank and incident.details.get("unexplained"):
+        is_unexplained = incident.details.get("unexplained") and not incident.details.get("error")
+        if rank and is_unexplained:  # an echo of another rank's fault, perhaps
             return incident
         # The incident that ends a run is the one that its owner needs most.
         is_full = incident.action != "stop" and len(list(dumps.glob("[0-9]*"))) >= self.max_dumps
@@ -182,6 +208,8 @@ def _diagnose(task: Task, alarm: Incident | None = None) -> Incident | None:
         )
     except Exception as error:  # the alarm matters more than its explanation
         verdict = f"The step could not be run again to find the cause: {error!r:.300}"
+        if alarm is not None:
+            alarm.details["error"] = type(error).__name__
     if alarm is not None:
         alarm.message += f"\n{verdict}"
         alarm.details["unexplained"] = True  # it may be an echo of another rank's fault

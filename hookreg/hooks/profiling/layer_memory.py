@@ -9,6 +9,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor, nn
 
+from hookreg.core import devices
 from hookreg.core.batch import named_tensors
 from hookreg.core.hook import Switch
 from hookreg.core.registry import register_hook
@@ -63,8 +64,8 @@ class _Ledger:
     def leave(self, _name: str, _module: nn.Module, output: Any) -> None:
         layer = self._open.pop()
         layer["output_bytes"] = sum(x.numel() * x.element_size() for _, x in named_tensors(output))
-        if self.device.type == "cuda":
-            layer["allocated_after_bytes"] = torch.cuda.memory_allocated(self.device)
+        if (allocated := devices.memory_allocated(self.device)) is not None:
+            layer["allocated_after_bytes"] = allocated
 
 
 def _storage(tensor: Tensor) -> int:

@@ -75,6 +75,7 @@ class TensorBoard(Hook):
         self.activations_every = activations_every
         self._writer: SummaryWriter | None = None
         self._rollbacks = self._histograms_at = -1
+        self._cause_of_rollback: Incident | None = None
 
     def _open(self, task: Task) -> SummaryWriter:
         """TensorBoard hides what an earlier launch, or the run before a rollback, wrote ahead."""
@@ -93,6 +94,11 @@ class TensorBoard(Hook):
                 purge_step=None if task.settings.test_only else task.iteration + 1,
                 flush_secs=60 * self.flush_minutes,
             )
+            if cause := self._cause_of_rollback:  # which is among what is now hidden
+                self._cause_of_rollback = None
+                self._writer.add_text(
+                    f"Incidents/{cause.kind}", _as_block(str(cause)), task.iteration + 1
+                )
         return self._writer
 
     def on_phase_start(self, task: Task) -> None:
@@ -136,6 +142,8 @@ class TensorBoard(Hook):
     def on_incident(self, task: Task, incident: Incident) -> None:
         writer, text = self._open(task), _as_block(str(incident))
         writer.add_text(f"Incidents/{incident.kind}", text, task.iteration + task.train)
+        if incident.action == "rollback":
+            self._cause_of_rollback = incident
         writer.flush()
 
     def _histograms(self, task: Task, *, gradients: bool) -> None:

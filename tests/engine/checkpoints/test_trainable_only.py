@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import pytest
 import torch
 from support import assert_identical, checkpoints, hook, load, make_data, train
@@ -45,6 +47,16 @@ def test_a_base_from_init_from_is_read_again():
     train(*overrides, model=net(), hooks=[STOP])
     assert_identical(train(*overrides, model=net()).model, whole.model)
     assert list(load(checkpoints()[-1])["model"]) == ["2.weight", "2.bias"]
+
+
+def test_a_base_that_is_gone_is_named_and_another_runs_checkpoint_is_no_base():
+    torch.save(net(seed=5).state_dict(), "base.pt")
+    first = train(*LEAN, "CHECKPOINT.INIT_FROM=base.pt", model=net(), folder="first")
+    train(*LEAN, "CHECKPOINT.INIT_FROM=first", model=net(), hooks=[STOP])
+    Path("base.pt").unlink()
+    with pytest.raises(ConfigError, match=r"gone\. Put it back as .*base\.pt"):
+        train(*LEAN, "CHECKPOINT.INIT_FROM=base.pt", model=net(), folder="first")
+    assert_identical(train(*LEAN, model=net()).model[0], first.model[0])
 
 
 def test_a_frozen_weight_that_has_changed_is_kept():

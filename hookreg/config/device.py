@@ -1,0 +1,72 @@
+"""Choosing this rank's device, and refusing what it cannot do."""
+
+from __future__ import annotations
+
+import os
+import warnings
+
+import torch
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+from hookreg.config.schema import MachineConfig
+from hookreg.config.validation import Config
+from hookreg.core import devices
+from hookreg.core.errors import ConfigError, first_line, some
+from hookreg.core.state.optimization import AmpConfig
+from hookreg.engine.parallel.group import world_size
+
+
+def choose_device(config: Config, model: nn.Module | None) -> torch.device:
+    """It is made the current one."""
+    name = config[MachineConfig].DEVICE
+    if name == "auto":
+        name = _where_it_is(model) or devices.accelerator() or "cpu"
+    try:
+        device = torch.empty(0, device=_of_this_rank(torch.device(name))).device
+        devices.make_current(device)
+    except (RuntimeError, AssertionError, ImportError) as error:
+        raise ConfigError(
+            f"MACHINE.DEVICE: {name} cannot be used here ({str(error).splitlines()[0]:.120}). "
+            "Choose auto, cpu, or a device of torch's, such as cuda, cuda:N or mps."
+        ) from None
+    if (dtype := config[AmpConfig].autocast_dtype) and device.type != "cpu":
+        _check_autocast(device, dtype)
+    return device
+
+
+def _where_it_is(model: nn.Module | None) -> str | None:
+    placed = next(model.parameters(), None) if model is not None else None
+    if model is None or placed is None or placed.is_cpu or placed.is_meta:
+        return None
+    # A plain .cuda() has put every rank's model on device 0.
+    is_wrapped = any(isinstance(module, DistributedDataParallel) for module in model.modules())
+    is_default = placed.device.index == 0 and world_size() > 1 and not is_wrapped
+    return placed.device.type if is_default else str(placed.device)
+
+
+def _of_this_rank(device: torch.device) -> torch.device:
+    if device.type == "cpu" or device.index is not None or "LOCAL_RANK" not in os.environ:
+        return device
+    rank, count = int(os.environ["LOCAL_RANK"]), devices.module_of(device).device_count()
+    if rank >= count > 1:
+        raise RuntimeError(f"local rank {rank} needs a device of its own, and there are {count}")
+    return torch.device(device.type, rank if count > 1 else 0)  # a scheduler may show each just one
+
+
+def _check_autocast(device: torch.device, dtype: torch.dtype) -> None:
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")  # torch would only warn, and run in float32
+        try:
+            torch.autocast(device.type, dtype)
+        except (RuntimeError, AssertionError, UserWarning) as error:
+            raise ConfigError(
+                f"AMP.dtype: {device.type} has no autocast to {dtype} ({first_line(error):.160})."
+            ) from None
+
+
+def move(model: nn.Module, device: torch.device) -> None:
+    tensors = (*model.named_parameters(), *model.named_buffers())
+    if device.type == "mps" and (wide := [n for n, x in tensors if x.dtype == torch.float64]):
+        raise ConfigError(f"MPS has no float64, which {some(wide)} use. Call model.float() first.")
+    model.to(device)
