@@ -8,6 +8,7 @@ defaults:
   - OPTIMIZER/lr_schedule: null
   - AMP: fp32
   - DDP: default
+  - FSDP: none
   - HOOKS: []
   - _self_
   - experiment: null

@@ -12,7 +12,7 @@ import traceback
 from pathlib import Path
 
 import torch
-from support import BY_HYDRA, make_data, make_net
+from support import BY_HYDRA, gathered, make_data, make_net
 from torch import nn
 from torch.utils.data import DataLoader, IterableDataset, TensorDataset
 
@@ -45,7 +45,7 @@ def run_ranks(size, function, limit=60):
         os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port))
         faulthandler.dump_traceback_later(limit - 2, file=sys.__stderr__)
         try:
-            result = function(rank)
+            result = gathered(function(rank))
             torch.distributed.barrier()  # rank 0 holds the store
         except BaseException as error:
             result = Ended(exit_status(error), "".join(traceback.format_exception(error)))

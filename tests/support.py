@@ -18,15 +18,21 @@ import torch
 from forking import Forked
 from omegaconf import OmegaConf
 from torch import nn
+from torch.utils._pytree import tree_map
 from torch.utils.data import Dataset, TensorDataset
 
 import hookreg
 from hookreg.config.overrides import parse
 from hookreg.config.schema import schema
 from hookreg.core.hook import EVENTS
+from hookreg.core.shards import is_shard
+from hookreg.engine.checkpoints.sharded_format import laid_out_for
+from hookreg.engine.checkpoints.store import checkpoints_in, read_checkpoint
 
 ROOT = Path(__file__).resolve().parents[1]
 SHORT = ("OPTIMIZER.max_iterations=3", "CHECKPOINT.DIR=run")
+
+SHARDED = bool(os.environ.get("HOOKREG_TEST_SHARDED"))  # see `make test-sharded`
 
 Outcome = namedtuple("Outcome", "status out err")
 
@@ -93,6 +99,8 @@ def make_task(*overrides, folder="run", **parts):
     defaults = [f"CHECKPOINT.DIR={folder}"]
     if not any("max_iterations" in override for override in overrides):
         defaults.append("OPTIMIZER.num_epochs=2")
+    if SHARDED and "WORLD_SIZE" in os.environ:
+        defaults.append("FSDP=full")
     parts.setdefault("train_data", make_data())
     if isinstance(parts["train_data"], Dataset):
         defaults.append("DATA.TRAIN.BATCHSIZE_PER_REPLICA=4")
@@ -143,7 +151,7 @@ def lines(path):
 
 
 def checkpoints(folder="run"):
-    return sorted(Path(folder, "checkpoints").glob("*.pt"))
+    return checkpoints_in(Path(folder))
 
 
 def saved_iterations(folder="run"):
@@ -151,7 +159,14 @@ def saved_iterations(folder="run"):
 
 
 def load(path):
+    if Path(path).is_dir():
+        return laid_out_for(None, read_checkpoint(Path(path)))
     return torch.load(path, weights_only=True)
+
+
+def gathered(value):
+    """On all ranks together."""
+    return tree_map(lambda x: x.full_tensor() if is_shard(x) else x, value)
 
 
 def assert_identical(first, second):

@@ -23,6 +23,7 @@ from hookreg.core.hook import Hook, Stage, switches_of
 from hookreg.core.incident import Incident
 from hookreg.core.log import as_plain_text, log
 from hookreg.core.settings import HooksConfig
+from hookreg.core.shards import is_sharded
 from hookreg.core.task import Task
 from hookreg.diagnose.probes import PROBES
 from hookreg.diagnose.probes.bench import Bench, NotApplicable
@@ -43,6 +44,8 @@ def check(task: Task) -> list[Incident]:
     """
     if task.train_data is None or task.settings.test_only or not task.settings.host.owns_run:
         raise ConfigError("check needs a task from build_task that trains, on its training data.")
+    if is_sharded(task.base_model):
+        raise ConfigError("check runs on one rank, and so needs a model that is not sharded.")
     tensors = (x for root in task.root_modules() for x in (*root.parameters(), *root.buffers()))
     if any(map(nn.parameter.is_lazy, tensors)):
         raise ConfigError(

@@ -14,6 +14,7 @@ from hookreg.components.scaled_adam import ScaledAdam
 from hookreg.core.direct_sgd import start_momentum_at_zero
 from hookreg.core.optimizer_list import OptimizerList
 from hookreg.core.registry import register_optimizer
+from hookreg.core.shards import is_shard
 
 Rate = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 Decay = Annotated[float, Field(ge=0, lt=1)]
@@ -52,6 +53,8 @@ def adamw(
 
 def can_fuse(model: nn.Module) -> bool:
     """Whether torch's fused kernels apply: dense floating-point tensors, on a device with them."""
+    if len(set(map(is_shard, model.parameters()))) > 1:
+        return False
     return not any(getattr(module, "sparse", None) is True for module in model.modules()) and all(
         not nn.parameter.is_lazy(parameter)
         and parameter.dtype in (torch.float32, torch.float64)

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import torch
 from omegaconf import DictConfig
 from torch import nn
+from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from hookreg.components.data import sizes
@@ -18,14 +20,17 @@ from hookreg.config import self_supervised
 from hookreg.config.batching import build_batching
 from hookreg.config.components import check_target, required
 from hookreg.config.data import build_data
+from hookreg.config.deferred_init import DeferredInit
 from hookreg.config.device import choose_device, move
 from hookreg.config.imports import locate
 from hookreg.config.meters import INHERITED, check_meters, is_top1_inherited, meter_splits
 from hookreg.config.notices import can_sync_bn, inactive_keys
 from hookreg.config.optimization import as_one, build_optimization
-from hookreg.config.schema import ModelConfig, SyncBnConfig
+from hookreg.config.schema import FsdpConfig, ModelConfig, SyncBnConfig
 from hookreg.config.settings import read_settings
+from hookreg.config.sharding import BUILT_TOO_EARLY, check_sharded, shard
 from hookreg.config.trained import Trained
+from hookreg.config.units import checkpoint_activations, find_units
 from hookreg.config.validation import Config, validate
 from hookreg.core import rng
 from hookreg.core.errors import ConfigError, suggest
@@ -35,11 +40,13 @@ from hookreg.core.ordering import order_hooks
 from hookreg.core.protocols import Meter
 from hookreg.core.registry import TASKS
 from hookreg.core.settings import RunConfig
+from hookreg.core.shards import is_sharded
 from hookreg.core.splits import ROLES, Splits, named_sets
 from hookreg.core.state.optimization import Optimization, OptimizerConfig
 from hookreg.core.task import Task
+from hookreg.engine.checkpoints.store import CheckpointConfig
 from hookreg.engine.data import is_dataset
-from hookreg.engine.parallel.group import join
+from hookreg.engine.parallel.group import join, world_size
 
 
 def default_hook_generator(cfg: DictConfig) -> list[Hook]:
@@ -117,9 +124,21 @@ def assemble(
         splits.batching = build_batching(
             config, splits.train, task_class.task_traits.collate, device
         )
+    shards_it = config[FsdpConfig].strategy != "none" and dist.world_size > 1
+    shards_it = shards_it and not (
+        isinstance(model, nn.Module) and (is_sharded(model) or _has_ddp(model))
+    )
+    if shards_it and (has_views or own_optimizer is not None):
+        raise ConfigError(
+            "FSDP: the self-supervised losses copy the model, which cannot be sharded."
+            if has_views
+            else BUILT_TOO_EARLY
+        )
+    deferred = DeferredInit() if shards_it and untrained else None
     if model is None:
         rng.seed_all(seed)
-        model = required(config.net, "MODEL.NET").build(**from_data)
+        with deferred or nullcontext():
+            model = required(config.net, "MODEL.NET").build(**from_data)
         if dist.rank:  # or all would drop out the same units
             rng.seed_all(rng.derive_seed(seed, dist.rank))
     if not isinstance(model, nn.Module):
@@ -141,7 +160,7 @@ def assemble(
         built["features"] = model.head.projection[0].in_features
     if config[SyncBnConfig].CONVERT_BN_TO_SYNC_BN and can_sync_bn(device):
         model = nn.SyncBatchNorm.convert_sync_batchnorm(model)
-    move(model, device)
+    _place(config, model, device, shards_it, deferred, notices)
     if has_views and isinstance(loss, ViewLoss) and isinstance(model, Encoder):
         loss.attach(model)
     for part in (loss, *meters.values()):
@@ -152,6 +171,12 @@ def assemble(
         optimization = build_optimization(config, model, loss)
     else:
         optimization = Optimization(config[OptimizerConfig], own_optimizer, scheduler)
+    if is_sharded(model):
+        check_sharded(
+            unwrap(model),
+            optimization.optimizer,
+            trainable_only=config[CheckpointConfig].TRAINABLE_ONLY,
+        )
     notices += inactive_keys(config, given, device, splits, optimization, task_class)
     return task_class(
         model=_compiled(model, config[ModelConfig].COMPILE),
@@ -168,6 +193,37 @@ def assemble(
         built=built,
         notices=[*config.notices, *notices],
     )
+
+
+def _has_ddp(model: nn.Module) -> bool:
+    return any(isinstance(module, DistributedDataParallel) for module in model.modules())
+
+
+def _place(
+    config: Config,
+    model: nn.Module,
+    device: torch.device,
+    shards_it: bool,
+    deferred: DeferredInit | None,
+    notices: list[str],
+) -> None:
+    """On its device, or over the ranks."""
+    fsdp, recomputes = config[FsdpConfig], config[ModelConfig].ACTIVATION_CHECKPOINTING
+    units = find_units(unwrap(model), fsdp.wrap) if shards_it or recomputes else []
+    if (shards_it or recomputes) and not units:
+        notices.append(
+            "The model has no repeated blocks, so it is one unit. Name some in FSDP.wrap."
+        )
+    for unit in units if recomputes else ():
+        checkpoint_activations(unit)
+    if shards_it:
+        if deferred is None:
+            notices.append("Each rank has built the whole model, before keeping its own shard.")
+        shard(model, units, fsdp, device, None if deferred is None else deferred.fill)
+    elif fsdp.strategy != "none" and world_size() > 1:
+        notices.append("FSDP.strategy: no effect, because the model is already sharded or in DDP.")
+    if not is_sharded(model):
+        move(model, device)
 
 
 def check_given(model: object, loss: object, optimizer: object) -> None:

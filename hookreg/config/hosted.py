@@ -16,16 +16,19 @@ from hookreg.config.hook_entries import with_passed
 from hookreg.config.notices import inactive_keys
 from hookreg.config.optimization import as_one
 from hookreg.config.settings import read_settings
+from hookreg.config.sharding import check_sharded
 from hookreg.config.validation import validate
 from hookreg.core.collectives import Collectives
 from hookreg.core.errors import ConfigError
 from hookreg.core.hook import Hook
 from hookreg.core.modules import unwrap
 from hookreg.core.schedulers import plateaus
+from hookreg.core.shards import is_sharded
 from hookreg.core.splits import Splits
 from hookreg.core.state.optimization import Optimization, OptimizerConfig
 from hookreg.core.task import Task
 from hookreg.diagnose.hosted import HostedTask
+from hookreg.engine.checkpoints.store import CheckpointConfig
 from hookreg.engine.parallel.group import default_collectives, world_size
 
 
@@ -51,10 +54,17 @@ def hosted_task(
     if plateaus(scheduler):
         raise ConfigError("ReduceLROnPlateau follows a metric of yours. Step it in your loop.")
     is_replicated = any(isinstance(part, DistributedDataParallel) for part in model.modules())
-    if world_size() > 1 and not is_replicated:
-        raise ConfigError("In a job of several ranks, give the DistributedDataParallel wrapper.")
+    if world_size() > 1 and not (is_replicated or is_sharded(model)):
+        raise ConfigError(
+            "In a job of several ranks, give the DistributedDataParallel wrapper, or a model that "
+            "fully_shard has sharded."
+        )
     device = next(model.parameters(), optimizer.param_groups[0]["params"][0]).device
     config = validate(cfg, device=device)
+    if is_sharded(model):
+        check_sharded(
+            unwrap(model), optimizer, trainable_only=config[CheckpointConfig].TRAINABLE_ONLY
+        )
     configured = build_hooks(config)
     settings = OptimizerConfig()  # its keys are the loop's business
     given = ["model", "loss", "optimizer", "train_data", "a training loader"]

@@ -81,8 +81,9 @@ def _the_hosts_business(config: Config) -> list[str]:
     )
     return [
         *(f"OPTIMIZER.{name}" for name in config.tree["OPTIMIZER"] if name not in ours),
-        *("DATA", "LOSS", "METERS", "TASK", "SEED_VALUE", "MACHINE", "DISTRIBUTED"),
+        *("DATA", "LOSS", "METERS", "TASK", "SEED_VALUE", "MACHINE", "DISTRIBUTED", "FSDP"),
         *("MODEL.NET", "MODEL.HEAD", "MODEL.COMPILE", "MODEL.SYNC_BN_CONFIG"),
+        "MODEL.ACTIVATION_CHECKPOINTING",
         *("TEST_ONLY", "TEST_MODEL", "TEST_EVERY_NUM_EPOCH", "TEST_EVERY_NUM_ITERS"),
         *("DDP.uneven_inputs", "DDP.skew_threshold", "DDP.find_unused_parameters"),
         *("DDP.stall_timeout", "CHECKPOINT.INIT_FROM"),
@@ -155,7 +156,15 @@ def _inactive(
         yield ["MODEL.HEAD", "DATA.TRAIN.VIEWS"], "the loss is not one of the self-supervised ones"
     if world_size() == 1:
         ddp = [f"DDP.{key}" for key in config.tree["DDP"] if key != "stall_timeout"]
-        yield [*ddp, "MODEL.SYNC_BN_CONFIG"], "there is one rank"
+        yield (
+            [*ddp, "MODEL.SYNC_BN_CONFIG", "FSDP.strategy", "FSDP.shard_size"],
+            "there is one rank",
+        )
+    if values["FSDP.strategy"] != "hybrid":
+        yield ["FSDP.shard_size"], "it is for FSDP=hybrid"
+    is_unsharded = values["FSDP.strategy"] == "none" or world_size() == 1
+    if is_unsharded and not values["MODEL.ACTIVATION_CHECKPOINTING"]:
+        yield ["FSDP.wrap"], "nothing is sharded or recomputed"
     if not can_sync_bn(device):
         yield ["MODEL.SYNC_BN_CONFIG"], "torch's SyncBatchNorm does not run on the CPU"
     if config[DistributedConfig].NUM_NODES == 1:

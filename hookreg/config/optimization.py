@@ -19,6 +19,7 @@ from hookreg.core import optimizer_list, schedulers
 from hookreg.core.errors import ConfigError
 from hookreg.core.optimizer_list import OptimizerList
 from hookreg.core.schedulers import SchedulerList
+from hookreg.core.shards import is_sharded
 from hookreg.core.state.optimization import LrFactor, Optimization, OptimizerConfig, needs_closure
 
 
@@ -91,7 +92,13 @@ def _from_groups(
         raise ConfigError("This optimizer takes the model first. Add OPTIMIZER.pass_model=true.")
     supplied: dict[str, Any] = {"model": model} if component.wants("model") else {}
     modules = [part for part in (model, loss) if isinstance(part, nn.Module)]
-    if component.built_in and component.wants("fused") and all(map(optimizers.can_fuse, modules)):
+    has_kernel = not (component.factory is optimizers.sgd and is_sharded(model))
+    if (
+        component.built_in
+        and component.wants("fused")
+        and has_kernel
+        and optimizers.can_fuse(nn.ModuleList(modules))
+    ):
         supplied["fused"] = True
     optimizer = _checked(component.build(groups, **supplied))
     for name, wanted in config.groups.items():

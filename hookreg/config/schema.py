@@ -5,7 +5,9 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
+
+from pydantic import PositiveInt
 
 from hookreg.components.self_supervised.encoder import HeadShape
 from hookreg.components.self_supervised.views import RandomViews
@@ -33,6 +35,14 @@ class MachineConfig:
 class ModelConfig:
     NET: dict[str, Any] = field(default_factory=dict)
     COMPILE: bool | dict[str, Any] = False
+    ACTIVATION_CHECKPOINTING: bool = False
+
+
+@dataclass(frozen=True)
+class FsdpConfig:
+    strategy: Literal["none", "full", "hybrid"] = "none"
+    wrap: list[str] = field(default_factory=list)
+    shard_size: PositiveInt | None = None
 
 
 @dataclass(frozen=True)
@@ -61,6 +71,7 @@ SECTIONS: dict[type, str] = {
     AmpConfig: "AMP.",
     HooksConfig: "HOOKS.",
     DdpConfig: "DDP.",
+    FsdpConfig: "FSDP.",
     DistributedConfig: "DISTRIBUTED.",
     SweepConfig: "SWEEP.",
     CheckpointConfig: "CHECKPOINT.",

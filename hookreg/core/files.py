@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import shutil
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from itertools import count
@@ -24,13 +25,46 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
-    # The new name is durable only once the folder is.
+    _sync_folder(path.parent)
+
+
+def _sync_folder(path: Path) -> None:
+    """A new name is durable only once its folder is."""
     if os.name == "posix":
-        folder = os.open(path.parent, os.O_RDONLY)
+        folder = os.open(path, os.O_RDONLY)
         try:
             os.fsync(folder)
         finally:
             os.close(folder)
+
+
+def replace_with(new: Path, path: Path) -> None:
+    """Either may be a folder. That takes two renames: `recover_replaced` mends a kill."""
+    old = path.with_name(f".{path.name}.replaced")
+    if path.is_dir() or (new.is_dir() and path.exists()):
+        remove(old)
+        path.rename(old)
+    new.replace(path)
+    _sync_folder(path.parent)
+    remove(old)
+
+
+def recover_replaced(parent: Path) -> None:
+    for old in parent.glob(".*.replaced"):
+        if not (path := old.with_name(old.stem[1:])).exists():
+            old.rename(path)
+
+
+def remove(path: Path) -> None:
+    """A folder loses its name first, so that a kill leaves no half of it under that."""
+    if not path.is_dir():
+        path.unlink(missing_ok=True)
+        return
+    trash = path.with_name(".step_removed.partial")
+    if path != trash:
+        shutil.rmtree(trash, ignore_errors=True)
+        path.rename(trash)
+    shutil.rmtree(trash)
 
 
 def supersede(path: Path) -> Path:

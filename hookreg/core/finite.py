@@ -9,7 +9,7 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
-from hookreg.core import torch_internals
+from hookreg.core import shards, torch_internals
 
 
 class Health(enum.Enum):
@@ -46,7 +46,13 @@ def real_values(tensor: Tensor) -> Tensor | None:
         return None
     if tensor.is_meta or torch_internals.is_zero_tensor(tensor):
         return None
-    values = tensor.detach()
+    values = shards.local(tensor).detach()
+    if (
+        type(tensor) is torch.nn.Parameter
+        and tensor in shards.SHARD_OF
+        and not values.untyped_storage().nbytes()
+    ):
+        return None  # FSDP has freed it
     if values.is_sparse:
         values = values.coalesce().values()
     elif values.is_nested or values.layout != torch.strided:

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 import torch
 from torch import Tensor, nn
 
-from hookreg.core import torch_internals
+from hookreg.core import shards, torch_internals
 from hookreg.core.readings import Readings
 
 
@@ -27,6 +27,10 @@ def measure_gradients(
 
 def _norm_without_overflow(tensor: Tensor) -> float:
     """So that a norm is infinite only if an entry is."""
+    if shards.is_shard(tensor):
+        return math.sqrt(
+            shards.sum_over_shards(shards.local(tensor).double().square().sum(), tensor).item()
+        )
     largest = tensor.abs().max().item()
     if largest == math.inf:
         return largest
@@ -40,4 +44,17 @@ def dense_values(tensor: Tensor) -> Tensor:
 def norms(tensors: Sequence[Tensor]) -> Sequence[Tensor]:
     if not tensors:
         return []
+    if shards.has_shards(tensors):
+        return _norms_over_shards(tensors)
     return torch_internals.foreach_norm([dense_values(x) if x.is_sparse else x for x in tensors])
+
+
+def _norms_over_shards(tensors: Sequence[Tensor]) -> Sequence[Tensor]:
+    """In one collective, which all ranks must join."""
+    own = list(norms(shards.locals_of(tensors)))
+    places = [place for place, tensor in enumerate(tensors) if shards.is_shard(tensor)]
+    squares = torch.stack([own[place] for place in places]).double().square()
+    totals = shards.sum_over_shards(squares, tensors[places[0]]).sqrt()
+    for place, total in zip(places, totals.unbind(), strict=True):
+        own[place] = total
+    return own

@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from hookreg.core import shards
 from hookreg.core.batch import named_tensors
 from hookreg.core.errors import ConfigError
 
@@ -40,6 +41,8 @@ def portable(state: Any, owner: str) -> Any:
         if isinstance(value, Tensor):
             if torch.nn.parameter.is_lazy(value):
                 return torch.empty(0)
+            if shards.is_shard(value):
+                return shards.with_local(value, convert(shards.local(value), path))
             is_cut_out = _is_dense_on_cpu(value) and _address(value) in oversized
             if (
                 (value.is_cpu and not is_cut_out)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, Protocol
 
@@ -61,6 +61,15 @@ class Services(Protocol):
 
     def step_rewound(self) -> AbstractContextManager[None]:
         """The model as it was when the open step began. What is run inside leaves no trace."""
+
+    def in_lockstep(self) -> bool:
+        """Whether the model is sharded. A step can then be rewound only inside `take_turns`."""
+
+    def take_turns(self, work: Callable[[], object] | None) -> bool:
+        """On all ranks together: each does its `work` in turn, until one returns true."""
+
+    def whole(self, tensor: Any) -> Any:
+        """While the step is rewound: an entry of the model's state dict, which may be a shard."""
 
     def batch_size(self, split: str) -> int:
         """On one rank, by the config."""

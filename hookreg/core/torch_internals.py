@@ -8,6 +8,8 @@ from __future__ import annotations
 import signal
 import sys
 from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import ExitStack
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -18,6 +20,7 @@ from torch.nn.utils.prune import BasePruningMethod
 from torch.optim import Optimizer
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 from torch.utils._python_dispatch import TorchDispatchMode as _DispatchMode
+from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_map as tree_map
 from torch.utils._pytree import tree_map_only as tree_map_only
 
@@ -47,6 +50,10 @@ def is_zero_tensor(tensor: Tensor) -> bool:
 
 def uncoalesced_values(sparse: Tensor) -> Tensor:
     return sparse._values()
+
+
+def view_base(tensor: Tensor) -> Tensor:
+    return tensor if tensor._base is None else tensor._base
 
 
 def version(tensor: Tensor) -> int:
@@ -237,3 +244,129 @@ class Reducer:
 def last_in_sequence(scheduler: torch.optim.lr_scheduler.SequentialLR) -> tuple[int, Any]:
     """The step at which its last scheduler takes over, and that one."""
     return max(scheduler._milestones, default=0), scheduler._schedulers[-1]
+
+
+# FSDP2.
+
+disable_dispatch_modes = _disable_current_modes
+
+
+def local_shard(tensor: Any) -> Tensor:
+    """`to_local` goes through autograd, which costs more than the norm of a small one."""
+    own: Tensor = tensor._local_tensor
+    return own
+
+
+def shard_with(like: Any, rows: Tensor) -> Tensor:
+    """A DTensor that is laid out as `like`. `from_local` would move `rows` to the mesh's device."""
+    meta = like._spec.tensor_meta._replace(dtype=rows.dtype)
+    spec = type(like._spec)(like.device_mesh, like.placements, tensor_meta=meta)
+    shard: Tensor = type(like)(rows, spec, requires_grad=False)
+    return shard
+
+
+def all_gather_flat(output: Tensor, own: Tensor, group: Any) -> None:
+    function: Any = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
+    function(output, own, group=group)
+
+
+def reduce_scatter_flat(output: Tensor, own: Tensor, group: Any) -> None:
+    function: Any = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
+    function(output, own, group=group)
+
+
+class FsdpUnit:
+    """The parameters that FSDP gathers, and whose gradients it scatters, in one collective."""
+
+    def __init__(self, name: str, group: Any) -> None:
+        self.name, self._group = name, group
+
+    @classmethod
+    def all_of(cls, model: nn.Module) -> list[FsdpUnit]:
+        found: dict[Any, str] = {}
+        for name, module in model.named_modules():
+            if hasattr(module, "_get_fsdp_state"):
+                state: Any = module._get_fsdp_state()  # type: ignore[operator]
+                groups = getattr(state, "_fsdp_param_groups", None)
+                for group in filter(None, [state._fsdp_param_group] if groups is None else groups):
+                    found.setdefault(group, name)
+        return [cls(name, group) for group, name in found.items()]
+
+    def can_be_followed(self) -> bool:
+        return hasattr(self._group, "_all_gather_comm")
+
+    def parameters(self) -> list[tuple[nn.Parameter, nn.Parameter | None]]:
+        """Each as a shard, and whole. That has memory only while the unit is gathered."""
+        return [(x.sharded_param, vars(x).get("_unsharded_param")) for x in self._group.fsdp_params]
+
+    def replica_group(self) -> Any:
+        return getattr(self._group.mesh_info, "replicate_process_group", None)
+
+    def wrap(self, patches: ExitStack, method: str, wrapper: Callable[..., Any]) -> None:
+        """`wrapper` gets the method first: `unshard`, `wait_for_unshard` or `post_backward`."""
+        before = vars(self._group).get(method)
+        setattr(self._group, method, partial(wrapper, getattr(self._group, method)))
+        if before is None:
+            patches.callback(delattr, self._group, method)
+        else:
+            patches.callback(setattr, self._group, method, before)
+
+    def announce(
+        self, patches: ExitStack, before: Callable[[bool, Tensor, Tensor, Any], None]
+    ) -> None:
+        """`before(gathers, output, input, process group)` comes ahead of each collective."""
+        for name, gathers in (("_all_gather_comm", True), ("_reduce_scatter_comm", False)):
+            patches.callback(setattr, self._group, name, own := getattr(self._group, name))
+            setattr(self._group, name, _Announced(own, partial(before, gathers)))
+
+    def keep_gradients_local(self, patches: ExitStack) -> None:
+        patches.callback(setattr, self._group, "reduce_grads", self._group.reduce_grads)
+        self._group.reduce_grads = False
+
+    def reduces_gradients(self) -> bool:
+        return bool(self._group.reduce_grads)
+
+    def serve(self) -> None:
+        """Take part in another rank's gathering."""
+        self._group.unshard()
+        self._group.wait_for_unshard()
+        self._group._to_sharded()
+
+    def drop_whole_gradients(self) -> None:
+        """`zero_grad` does not reach them."""
+        for parameter in self._group.fsdp_params:
+            parameter.unsharded_accumulated_grad = None
+            if (whole := vars(parameter).get("_unsharded_param")) is not None:
+                whole.grad = None
+
+    def reshard(self) -> None:
+        self._group._to_sharded()
+
+
+class _Announced:
+    def __init__(self, own: Any, before: Callable[[Tensor, Tensor, Any], None]) -> None:
+        self._own, self._before, self.allocate = own, before, own.allocate
+
+    def __call__(self, output_tensor: Tensor, input_tensor: Tensor, group: Any, **more: Any) -> Any:
+        self._before(output_tensor, input_tensor, group)
+        return self._own(
+            output_tensor=output_tensor, input_tensor=input_tensor, group=group, **more
+        )
+
+
+def reset_fsdp(model: nn.Module) -> None:
+    """After a pass that was cut short."""
+    for module in model.modules():
+        if hasattr(module, "_get_fsdp_state") and module._get_fsdp_state()._is_root:  # type: ignore[operator]
+            module.reset_iter_state()  # type: ignore[operator]
+
+
+def stored_chunks(metadata: Any) -> dict[str, list[tuple[int, str, int, int]]]:
+    """Of a distributed checkpoint, by key: each chunk's first row, file, offset and length."""
+    chunks: dict[str, list[tuple[int, str, int, int]]] = {}
+    for index, place in metadata.storage_data.items():
+        first_row = index.offset[0] if index.offset else 0
+        chunks.setdefault(index.fqn, []).append(
+            (first_row, place.relative_path, place.offset, place.length)
+        )
+    return {key: sorted(own) for key, own in chunks.items()}

@@ -37,7 +37,7 @@ _PACKED = "torch.nn.utils.rnn.PackedSequence"  # the only key of the dict that s
 def write_dump(task: Task, incident: Incident, folder: Path) -> None:
     """For use while the step is rewound. The folder appears whole or not at all."""
     model, loss = task.base_model, task.loss
-    weights = plain_state_dict(model)
+    weights = {name: task.services.whole(x) for name, x in plain_state_dict(model).items()}
     step = {
         "format_version": FORMAT_VERSION,
         "position": {name: getattr(task, name) for name in _POSITION},

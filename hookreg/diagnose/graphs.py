@@ -8,6 +8,8 @@ from typing import Any
 
 from torch import Tensor
 
+from hookreg.core.shards import SHARD_OF
+
 
 def graph_nodes(tensor: Tensor) -> Iterator[Any]:
     """Each node that a backward pass from the tensor would run, once."""
@@ -56,4 +58,5 @@ def loss_terms(loss: Tensor) -> list[Any]:
 
 def leaves(root: Any, goes_on: Callable[[Any], bool] = lambda _: True) -> Iterator[Tensor]:
     """The parameters behind `root`, nearest first."""
-    return (node.variable for node in walk(root, goes_on) if operation(node) == "AccumulateGrad")
+    found = (node.variable for node in walk(root, goes_on) if operation(node) == "AccumulateGrad")
+    return (SHARD_OF.get(leaf, leaf) for leaf in found)

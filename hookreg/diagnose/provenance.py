@@ -20,6 +20,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from hookreg.core import torch_internals
 from hookreg.core.batch import LastBatch, named_tensors
 from hookreg.core.finite import Health, health, largest_magnitude
+from hookreg.core.shards import SHARD_OF
 from hookreg.core.torch_internals import TorchDispatchMode
 from hookreg.diagnose.places import Place, Places
 from hookreg.diagnose.rows import Rows
@@ -57,6 +58,7 @@ class Provenance(TorchDispatchMode):
         # Each with the sample that it comes from, if it is from one item of a list alone.
         self._from_batch: dict[StorageWeakRef, int | None] = {}
         self._scratch: set[StorageWeakRef] = set()
+        self._declared: dict[int, tuple[str, str]] = {}
         self._order = itertools.count()
         self._paused = False
         # For code that raises when it is handed a NaN.
@@ -96,6 +98,7 @@ class Provenance(TorchDispatchMode):
     ) -> None:
         """Tensors that exist before the step."""
         for name, tensor in tensors:
+            self._declared[id(tensor)] = source, name
             if (state := health(tensor)) is not Health.FINITE:
                 is_named_so = source == "batch" and "mask" in name.lower()
                 is_constant = source == "state" and not tensor.requires_grad
@@ -110,7 +113,11 @@ class Provenance(TorchDispatchMode):
         if _storage(tensor) not in self._origins:
             # From outside torch's operations: a constant, NumPy, a custom kernel.
             is_mask = health(tensor) is Health.MASKED
-            self._mark(tensor, self.new_origin("operation", "code outside torch", is_mask=is_mask))
+            source = "operation", "code outside torch"
+            # A sharded parameter has values only once it has been gathered.
+            base = torch_internals.view_base(tensor)
+            source = self._declared.get(id(base), source) if base in SHARD_OF else source
+            self._mark(tensor, self.new_origin(*source, is_mask=is_mask))
         return self._origins[_storage(tensor)]
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

@@ -81,11 +81,18 @@ class Dispatcher:
             raise
         sections.detail = outer
 
-    def fire_backward(self, is_vetoed_after: Callable[[Hook], bool]) -> None:
-        """Until the step is vetoed. The norms are measured again after a hook that modifies."""
+    def fire_backward(
+        self, is_vetoed_after: Callable[[Hook], bool], together: bool = False
+    ) -> None:
+        """Until the step is vetoed. The norms are measured again after a hook that modifies.
+
+        With `together` that takes all ranks, and so cannot wait until one of them asks.
+        """
         task, sections = self.task, self._sections
         step, outer = task.run_state.step, sections.detail
         for hook, handler, sections.detail in self._handlers["on_backward"]:
+            if together:
+                _ = task.grad_norms
             try:
                 self._call_timed(hook, handler) if sections.listeners else handler(task)
             except Exception as error:

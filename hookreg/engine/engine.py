@@ -36,7 +36,8 @@ from hookreg.core.structure import Structure, watching_registrations
 from hookreg.core.task import Task
 from hookreg.engine import logs, outcome
 from hookreg.engine.checkpoints.checkpointer import Checkpointer
-from hookreg.engine.checkpoints.store import CheckpointConfig, FileStore
+from hookreg.engine.checkpoints.sharded_store import open_store
+from hookreg.engine.checkpoints.store import CheckpointConfig
 from hookreg.engine.control import Control
 from hookreg.engine.data.feed import Feed
 from hookreg.engine.dispatch import Dispatcher
@@ -87,13 +88,13 @@ class Engine:
         with ExitStack() as resources:
             requested = state.folder.path if state.folder else task.settings[CheckpointConfig].DIR
             self._folder = resources.enter_context(logs.opened(requested, task, parallelism))
-            state.folder, store = self._folder, FileStore(self._folder)
+            state.folder, store = self._folder, open_store(self._folder, parallelism, resources)
             resources.enter_context(watching_registrations())
             self.control = Control(self.hooks, parallelism, signals or SignalWatch(), store.paths)
             parts = self.hooks, parallelism, self.control
             self.checkpointer = Checkpointer(*parts, store, feeds or {})
             self.failures = FailureHandler(*parts, self.checkpointer, feeds or {})
-            state.services = HookServices(self.hooks, self.control, self.checkpointer, self.buffers)
+            state.services = HookServices(*parts, self.checkpointer, self.buffers)
             self._resources: ExitStack | None = resources.pop_all()
 
     # The run.
@@ -357,6 +358,7 @@ class Engine:
 
     def begin_batch(self, batch: LastBatch) -> None:
         self.state.step.last_batch = batch
+        self.parallelism.begin_batch()
         self.state.sections.enter("forward")
 
     def after_forward(self) -> None:
@@ -373,6 +375,8 @@ class Engine:
             sections.enter("meters")
             task.update_meters(meters, batch.model_output, batch.target)
         sections.enter(OTHER)
+        if not self.progress.train:
+            self.parallelism.end_test_batch()
         recorded, parts = batch.loss, len(batch.loss_parts)
         batch.loss_with_graph = loss
         try:
@@ -456,7 +460,7 @@ class Engine:
         if weight and not step.vetoes:
             self.optimization.unscale(step.expected_weight / weight)
             self.state.sections.enter(OTHER)
-            self.hooks.fire_backward(self.control.is_vetoed_after)
+            self.hooks.fire_backward(self.control.is_vetoed_after, self.parallelism.in_lockstep)
         return weight > 0
 
     def _closure(self, step: Step, evaluate: Callable[[LastBatch], Tensor]) -> Callable[[], float]:
@@ -501,6 +505,7 @@ class Engine:
         if not step.is_open:
             return False
         step.is_open = step.accumulating = False
+        self.parallelism.abandon_step()
         self._undo(step)
         batches, _, random = step.before
         self.progress.count_batches(batches - self.progress.batches)

@@ -96,12 +96,16 @@ class FailureHandler:
         self.hooks.fire_exception(error, savers=False)
         incident, is_together = None, control.is_agreed(error)
         try:
+            # A sharded model runs again only with the other ranks, which must first be told.
+            waits = self.parallelism.in_lockstep and task.settings.host.owns_run
             if crash is not None:
-                incident = self._explain(crash)
+                incident = None if waits else self._explain(crash)
                 save = crash.is_intact and not task.settings.host.owns_run
             if crash is not None and crash.is_intact:
                 seconds = _WAIT_SECONDS + 5 * task.run_state.step.previous[2]
                 is_together = control.drop_out(seconds, Failure.of(error, task.rank))
+            if waits:
+                incident = self._explain_in_turns(crash, is_together and control.has_crashed)
             is_undone = undo_step()
             if save or (is_together and (is_undone or control.has_crashed)):
                 self.checkpointer.rescue(together=is_together)
@@ -121,6 +125,20 @@ class FailureHandler:
         if is_training and (paths := self.checkpointer.store.paths()):
             how = f"To resume, run the same command, with CHECKPOINT.DIR={task.checkpoint_folder}"
             log.warning("Last good checkpoint: %s\n%s", paths[-1], how)
+
+    def _explain_in_turns(self, crash: Crash | None, is_together: bool) -> Incident | None:
+        found: list[Incident] = []
+
+        def explain() -> bool:
+            assert crash is not None
+            found.append(self._explain(crash))
+            return True
+
+        if is_together:
+            self.parallelism.take_turns(None if crash is None else explain)
+        if crash is not None and not found:  # as far as that can be done alone
+            explain()
+        return next(iter(found), None)
 
     def _explain(self, crash: Crash) -> Incident:
         task, batch = self.task, crash.batch
@@ -175,8 +193,8 @@ class FailureHandler:
         if self._may_be_swapped:
             state = "An evaluation may have other weights swapped in, so they are not saved."
         paths = store.paths()
-        if crash.is_intact and store.path(iteration) in paths:
-            return [state, f"Saved: {store.path(iteration)}"]
+        if crash.is_intact and (saved := store.find(iteration)):
+            return [state, f"Saved: {saved}"]
         if crash.is_intact and self.task.updates and self.checkpointer.saves_at_end:
             state += " This step could not be saved."
         return [state, *(f"Last good checkpoint: {path}" for path in paths[-1:])]

@@ -182,6 +182,8 @@ class Runner:
     def _is_interrupted(self) -> bool:
         if self.task.train:
             return self.control.stop_reason is not None or self.plan.train_phase_is_over()
+        if self.engine.parallelism.in_lockstep:
+            return self.control.signal is not None or self.control.abort is not None
         return self.signals.received is not None or self.control.stop_incident() is not None
 
     def _fetch(self, feed: Feed, random: rng.RandomState) -> list[LastBatch]:
@@ -199,7 +201,8 @@ class Runner:
                 if self._copies_aside and batch.arriving is None:
                     start_copy(batch, task.device)
             task.sections.enter(OTHER)
-            return self.engine.parallelism.balance(feed, batches) if task.train else batches
+            ranks = self.engine.parallelism
+            return ranks.balance(feed, batches) if task.train else ranks.balance_test(batches)
         except Exception:
             rng.set_state(random, task.device)
             if not (feed.has_failed and self.signals.received):

@@ -17,6 +17,7 @@ from hookreg.core.batch import named_tensors
 from hookreg.core.buffers import BufferSnapshot
 from hookreg.core.collectives import Alone
 from hookreg.core.modules import MODULE_INTERNALS
+from hookreg.core.shards import SHARD_OF, is_shard
 from hookreg.core.task import Task
 from hookreg.core.torch_internals import TorchDispatchMode
 
@@ -49,7 +50,9 @@ class _Contained(TorchDispatchMode):
 
     def __init__(self, parameters: Iterable[nn.Parameter]) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self._data = {p: p.data for p in parameters if not nn.parameter.is_lazy(p)}
+        # What FSDP has gathered is a copy already.
+        own = (p for p in parameters if not (is_shard(p) or p in SHARD_OF))
+        self._data = {p: p.data for p in own if not nn.parameter.is_lazy(p)}
         self._unwritten = {data.untyped_storage().data_ptr(): data for data in self._data.values()}
         self._written: list[tuple[Tensor, Tensor]] = []
 

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import Any
 
 from hookreg.core.buffers import BufferSnapshot
 from hookreg.core.hook import Hook
@@ -17,12 +18,14 @@ from hookreg.engine.checkpoints.checkpointer import Checkpointer
 from hookreg.engine.control import Control
 from hookreg.engine.data.indexed import IndexedSamples
 from hookreg.engine.dispatch import Dispatcher
+from hookreg.engine.parallel.base import Parallelism
 from hookreg.engine.rewind import rewound
 
 
 @dataclass
 class HookServices:
     dispatcher: Dispatcher
+    parallelism: Parallelism
     control: Control
     checkpointer: Checkpointer
     buffers: BufferSnapshot
@@ -61,11 +64,22 @@ class HookServices:
     def skip_step(self) -> None:
         self.control.skip_step()
 
-    def step_rewound(self) -> AbstractContextManager[None]:
+    @contextmanager
+    def step_rewound(self) -> Iterator[None]:
         # A test step takes no snapshot if in eval mode it needs none.
         if not (self.task.train or self.buffers.change_in_eval_mode):
             self.buffers.take()
-        return rewound(self.task, self.buffers)
+        with self.parallelism.running_again(), rewound(self.task, self.buffers):
+            yield
+
+    def in_lockstep(self) -> bool:
+        return self.parallelism.in_lockstep
+
+    def take_turns(self, work: Callable[[], object] | None) -> bool:
+        return self.parallelism.take_turns(work)
+
+    def whole(self, tensor: Any) -> Any:
+        return self.parallelism.whole(tensor)
 
     def batch_size(self, split: str) -> int:
         return self.task.run_state.splits.batching_of(split).batch_size

@@ -18,16 +18,20 @@ from hookreg.core.splits import Splits
 from hookreg.core.weights import plain_state_dict
 from hookreg.engine.checkpoints import trainable_only
 from hookreg.engine.checkpoints.store import refuse_overwriting
-from hookreg.engine.checkpoints.weight_files import read_weights
 from hookreg.saved_runs.run import SavedRun
-from hookreg.saved_runs.weights import chosen_weights, describe_choice, load_into
+from hookreg.saved_runs.weights import (
+    chosen_weights,
+    describe_choice,
+    load_into,
+    read_without_optimizer,
+)
 
 _TORCH_ENDINGS = (".pt", ".pth", ".bin", ".ckpt")
 
 
 def export(saved: SavedRun, out: Path, *, ema: bool) -> None:
     _check_destination(saved, out)
-    content = read_weights(saved.path)
+    content = read_without_optimizer(saved)
     is_file = out.suffix in (".safetensors", *_TORCH_ENDINGS)
     try:
         if is_file and trainable_only.ENTRY not in content:

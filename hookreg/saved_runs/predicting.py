@@ -32,7 +32,6 @@ from hookreg.core.log import as_plain_text
 from hookreg.core.splits import Splits
 from hookreg.core.task import Task
 from hookreg.engine.checkpoints.data_identity import identify
-from hookreg.engine.checkpoints.weight_files import read_weights
 from hookreg.engine.data import is_indexable, make_feed
 from hookreg.engine.data.config import DataConfig
 from hookreg.engine.data.sampling import Loading
@@ -40,7 +39,7 @@ from hookreg.saved_runs.predictions_file import Predicted, write_predictions
 from hookreg.saved_runs.progress import SampleCount
 from hookreg.saved_runs.run import SavedRun
 from hookreg.saved_runs.testing import blaming_the_data
-from hookreg.saved_runs.weights import describe_choice, load_into
+from hookreg.saved_runs.weights import describe_choice, load_into, read_without_optimizer
 
 PARTS = ("model", "task_class", "test_data")
 _FORMULA = ("=", "+", "-", "@", "\t", "\r")  # how a cell begins that a spreadsheet would run
@@ -49,7 +48,7 @@ _FORMULA = ("=", "+", "-", "@", "\t", "\r")  # how a cell begins that a spreadsh
 def predict(saved: SavedRun, cfg: DictConfig, *, ema: bool) -> None:
     task = assemble(cfg, Splits(), trained=saved.trained(predicts=True))
     saved.check_data(task, "predict")
-    content, split = read_weights(saved.path), task.run_state.splits.reported
+    content, split = read_without_optimizer(saved), task.run_state.splits.reported
     data, loading = _source(task, split)
     with blaming_the_data(saved, task, "predict"), ExitStack() as stack:
         load_into(task.base_model, saved, content, ema=ema)

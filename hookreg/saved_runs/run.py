@@ -24,7 +24,7 @@ from hookreg.core.errors import ConfigError, suggest
 from hookreg.core.keys import leaves
 from hookreg.core.task import Task
 from hookreg.engine import launches
-from hookreg.engine.checkpoints.store import best_in, checkpoints_in, peek
+from hookreg.engine.checkpoints.store import best_in, checkpoints_in, is_checkpoint, peek
 from hookreg.engine.checkpoints.weight_files import default_checkpoint
 from hookreg.engine.data import is_indexable
 from hookreg.engine.parallel.group import world_size
@@ -36,7 +36,7 @@ _PARTS = {
     "task_class": ("TASK", "TASK=my_module.MyTask"),
     "test_data": ("DATA", "DATA=custom +DATA.TEST.DATASET._target_=my_module.make_data"),
 }
-_GROUPS = ("MODEL", "DATA", "LOSS", "AMP")
+_GROUPS = ("MODEL", "DATA", "LOSS", "AMP", "FSDP")
 _PATHS = (".ROOT", ".DATASET.root")
 
 
@@ -122,6 +122,8 @@ class SavedRun:
             "CHECKPOINT.DIR": _literal(self.folder),
             "CHECKPOINT.INIT_FROM": _literal(self.path),
         }
+        if ranks == 1 and not (keeps_ranks and world_size() > 1):
+            forced["FSDP.strategy"] = "none"
         if not self._has_ema():  # or the live weights would pass for an average
             forced["HOOKS.EMA_MODEL.ENABLE_EMA_METERS"] = False
         if "features" in self.built:
@@ -225,7 +227,7 @@ def _choose(folder: Path, choice: str | None) -> tuple[Path, str]:
             raise ConfigError(f"{folder} has no checkpoints.")
         return paths[-1], choice
     for path in (Path(choice).expanduser(), folder / choice, folder / "checkpoints" / choice):
-        if path.is_file():
+        if is_checkpoint(path):
             return path, choice
     raise ConfigError(f"--checkpoint is best, last or a file, and there is no file {choice}.")
 

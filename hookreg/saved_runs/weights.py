@@ -8,9 +8,16 @@ from torch import Tensor, nn
 
 from hookreg.core.errors import ConfigError
 from hookreg.core.weights import describe, load_weights, misfits
-from hookreg.engine.checkpoints.trainable_only import completed
-from hookreg.engine.checkpoints.weight_files import named_as_in
+from hookreg.engine.checkpoints.fitting import fitted
+from hookreg.engine.checkpoints.sharded_format import laid_out_for
+from hookreg.engine.checkpoints.weight_files import read_weights
 from hookreg.saved_runs.run import SavedRun
+
+
+def read_without_optimizer(saved: SavedRun) -> dict[str, Any]:
+    return laid_out_for(
+        None, {k: x for k, x in read_weights(saved.path).items() if k != "optimizer"}
+    )
 
 
 def chosen_weights(saved: SavedRun, content: dict[str, Any], *, ema: bool) -> dict[str, Any]:
@@ -30,10 +37,10 @@ def chosen_weights(saved: SavedRun, content: dict[str, Any], *, ema: bool) -> di
 
 def load_into(model: nn.Module, saved: SavedRun, content: dict[str, Any], *, ema: bool) -> None:
     try:
-        content = completed(content, model)
+        content = fitted(content, model)
     except ConfigError as error:
         raise ConfigError(f"{saved.path} does not fit: {error}.") from None
-    weights = named_as_in(model, chosen_weights(saved, content, ema=ema))
+    weights = chosen_weights(saved, content, ema=ema)
     if problems := misfits(model, weights):
         raise ConfigError(f"{saved.path} does not fit the model: {describe(problems)}.")
     load_weights(model, weights)

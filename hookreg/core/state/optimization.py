@@ -14,7 +14,7 @@ from pydantic import PositiveInt
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from hookreg.core import optimizer_list, schedulers, torch_internals
+from hookreg.core import optimizer_list, schedulers, shards, torch_internals
 from hookreg.core.direct_sgd import stepper
 from hookreg.core.errors import ConfigError, suggest
 from hookreg.core.modules import plain_name
@@ -138,7 +138,7 @@ class Optimization:
     def unscale(self, correction: float = 1.0) -> None:
         factor = correction / (self.loss_scale or 1.0)
         if factor != 1 and (grads := [p.grad for _, p in self.parameters if p.grad is not None]):
-            torch_internals.foreach_mul_(grads, factor)
+            torch_internals.foreach_mul_(shards.locals_of(grads), factor)
 
     def step(self, closure: Callable[[], float] | None) -> None:
         if closure is None:

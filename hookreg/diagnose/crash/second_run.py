@@ -15,6 +15,7 @@ from torch import Tensor
 from hookreg.core import torch_internals
 from hookreg.core.batch import named_tensors
 from hookreg.core.errors import first_line
+from hookreg.core.shards import is_sharded
 from hookreg.diagnose.crash.scene import Crash, without_numbers
 from hookreg.diagnose.rerun import eagerly, fresh_sample, run_forward, run_loss
 from hookreg.diagnose.rows import Rows
@@ -76,7 +77,10 @@ def backward(crash: Crash, loss: Tensor | None) -> None:
     if crash.stage == "backward" and loss is not None:
         trained = [p for _, p in crash.task.trained_parameters if p.requires_grad]
         with time_limit(crash):
-            torch.autograd.grad(loss, trained, allow_unused=True) if trained else loss.backward()
+            if trained and not is_sharded(crash.task.base_model):
+                torch.autograd.grad(loss, trained, allow_unused=True)
+            else:
+                loss.backward()
 
 
 def error_of(

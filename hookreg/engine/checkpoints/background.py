@@ -11,6 +11,7 @@ import torch
 
 from hookreg.core.batch import named_tensors
 from hookreg.core.portable import is_own_copy
+from hookreg.core.shards import is_shard, local
 
 # Below this, a file is written about as soon as a thread could be started and waited for.
 LARGE_BYTES = 16 << 20
@@ -52,9 +53,10 @@ class BackgroundWriter:
 def _detached(state: dict[str, Any]) -> dict[str, Any]:
     """Those of its tensors that were on the CPU are the live ones. Tied ones stay one."""
     done = {
-        id(x): x if is_own_copy(x) else x.clone()
+        id(x): x if is_own_copy(local(x)) else x.clone()
         for _, x in named_tensors(state)
-        if is_own_copy(x) or x.layout != torch.strided  # deepcopy cannot copy a sparse one
+        # deepcopy cannot copy a sparse one, and would copy a shard's mesh.
+        if is_own_copy(x) or is_shard(x) or x.layout != torch.strided
     }
     return copy.deepcopy(state, done)
 

@@ -20,11 +20,18 @@ from hookreg.core.weights import describe, misfits
 from hookreg.diagnose.finite_state import FiniteStateCheck
 from hookreg.engine.checkpoints.background import BackgroundWriter
 from hookreg.engine.checkpoints.changes import config_changes, refuse_spent_keys
+from hookreg.engine.checkpoints.fitting import fitted
 from hookreg.engine.checkpoints.init_from import init_from
 from hookreg.engine.checkpoints.optimizer import differing
 from hookreg.engine.checkpoints.state import State, TrainingState
-from hookreg.engine.checkpoints.store import Checkpoint, CheckpointConfig, FileStore
-from hookreg.engine.checkpoints.trainable_only import completed
+from hookreg.engine.checkpoints.store import (
+    Checkpoint,
+    CheckpointConfig,
+    FileStore,
+    is_checkpoint,
+    iteration_of,
+    peek,
+)
 from hookreg.engine.checkpoints.weight_files import default_checkpoint
 from hookreg.engine.control import Control
 from hookreg.engine.data.feed import Feed
@@ -33,7 +40,7 @@ from hookreg.engine.parallel.base import Parallelism
 
 
 class Checkpointer:
-    """All ranks call it together, and rank 0 writes."""
+    """All ranks call it together. Rank 0 writes, unless the store needs all."""
 
     def __init__(
         self,
@@ -98,8 +105,8 @@ class Checkpointer:
     def _save(self, ranks: Parallelism, best: bool, rewound: bool, in_background: bool) -> None:
         if best:
             self._best_iteration = self.task.iteration
-        parts = ranks.gather_on_primary(self.state.capture_own())
-        if ranks.is_primary:
+        parts = ranks.gather_on_primary(own := self.state.capture_own()) or [own]
+        if ranks.is_primary or self.store.is_collective:
             marks = {"best_iteration": self._best_iteration, "is_best": best, "rewound": rewound}
             with self.task.run_state.optimization.evaluating():
                 state = self.state.capture(parts) | marks
@@ -109,6 +116,8 @@ class Checkpointer:
 
     def _write(self, state: State) -> None:
         log.debug("Saved %s.", self.store.write(state, state["iteration"]))
+        if not self._parallelism.is_primary:
+            return
         if state["is_best"]:
             self.store.mark_best(state["iteration"])
         self.store.prune(self._config.KEEP_LAST, state["best_iteration"])
@@ -116,11 +125,13 @@ class Checkpointer:
     def rescue(self, *, together: bool) -> None:
         """Save a run that is failing. If the other ranks may be elsewhere, rank 0 does it alone."""
         task = self.task
+        if self.store.is_collective and not together:
+            return
         ranks = self._parallelism if together else Parallelism(task)
         with task.sections.inside(CHECKPOINT):
             ranks.barrier()
             # A file that is there already is better: its hooks have seen nothing of the bad step.
-            is_new = task.updates > 0 and not self.store.path(task.iteration).exists()
+            is_new = task.updates > 0 and self.store.find(task.iteration) is None
             is_wanted = self.saves_at_end and not (self.frozen or self._control.state_is_suspect)
             if all(ranks.gather(is_new and is_wanted and not self._finite_state.check())):
                 self._save(ranks, best=False, rewound=True, in_background=False)
@@ -152,7 +163,7 @@ class Checkpointer:
         problem, best = None, None
         try:
             with self.task.sections.inside(CHECKPOINT):
-                best = completed(self.store.load_best(), self.task.base_model)
+                best = fitted(self.store.load_best(), self.task.base_model)
             if problems := misfits(self.task.base_model, best["model"]):
                 problem = f"the model has changed since: {describe(problems)}"
             elif best["iteration"] != self._best_iteration:
@@ -193,7 +204,7 @@ class Checkpointer:
     def _init_from(self, path: Path) -> None:
         run, test_only = self.task.run_state, self.task.settings.test_only
         try:
-            path = default_checkpoint(path) if path.is_dir() else path
+            path = path if is_checkpoint(path) or not path.exists() else default_checkpoint(path)
             content = init_from(self.task.base_model, path, need_all=test_only)
         except ConfigError as error:
             raise (error if run.loaded else ConfigError(f"CHECKPOINT.INIT_FROM: {error}")) from None
@@ -236,8 +247,8 @@ class Checkpointer:
         if not self._parallelism.is_primary:
             return
         # An earlier run in this folder must neither be overwritten nor pass for this one.
-        if newer := [x for x in self.store.paths() if x > self.store.path(self.task.iteration)]:
-            if (newest := self.store.load_newest()) is not None and "host" not in newest.state:
+        if newer := [x for x in self.store.paths() if iteration_of(x) > self.task.iteration]:
+            if (newest := peek(self.store.paths()[-1])) and "host" not in newest:
                 raise ConfigError(
                     f"{self.task.checkpoint_folder} holds a run of hookreg's own loop. Choose "
                     "another CHECKPOINT.DIR."
@@ -260,7 +271,7 @@ class Checkpointer:
         task, state = self.task, checkpoint.state
         changes = config_changes(state["config"], task.config, task.settings.defaults)
         try:
-            state = completed(state, task.base_model)
+            state = fitted(state, task.base_model)
             checkpoint = replace(checkpoint, state=state)
             self.state.compare_classes(state)
             if task.settings.test_only:
@@ -319,9 +330,7 @@ class Checkpointer:
         checkpoint = self._load_newest(up_to=first_bad)
         assert checkpoint is not None
         try:
-            checkpoint = replace(
-                checkpoint, state=completed(checkpoint.state, self.task.base_model)
-            )
+            checkpoint = replace(checkpoint, state=fitted(checkpoint.state, self.task.base_model))
         except ConfigError as error:
             raise ConfigError(f"Cannot roll back to {checkpoint.path}: {error}.") from None
         match_pruning(self.task.base_model, checkpoint.state["model"])

@@ -11,8 +11,8 @@ from hookreg.core.errors import ConfigError
 from hookreg.core.log import log
 from hookreg.core.quantization import quantizer_buffers
 from hookreg.core.weights import describe, load_weights, misfits, plain_state_dict
-from hookreg.engine.checkpoints.trainable_only import completed
-from hookreg.engine.checkpoints.weight_files import named_as_in, read_weights
+from hookreg.engine.checkpoints.fitting import fitted
+from hookreg.engine.checkpoints.weight_files import read_weights
 
 
 def init_from(model: nn.Module, path: Path, *, need_all: bool) -> dict[str, Any]:
@@ -22,10 +22,10 @@ def init_from(model: nn.Module, path: Path, *, need_all: bool) -> dict[str, Any]
     """
     content = read_weights(path)
     try:
-        content = completed(content, model)
+        content = fitted({key: x for key, x in content.items() if key != "optimizer"}, model)
     except ConfigError as error:
         raise ConfigError(f"{path} does not fit: {error}.") from None
-    weights = named_as_in(model, content["model"])
+    weights = content["model"]
     problems = misfits(model, weights)
     # What was observed of a layer that is not taken does not fit the new one either.
     layers = tuple(f"{name.rpartition('.')[0]}." for name in problems)

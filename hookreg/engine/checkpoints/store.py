@@ -14,9 +14,18 @@ import torch
 from pydantic import PositiveInt
 
 from hookreg.core.errors import ConfigError
-from hookreg.core.files import replacing, set_aside, supersede
+from hookreg.core.files import (
+    recover_replaced,
+    remove,
+    replace_with,
+    replacing,
+    set_aside,
+    supersede,
+)
 from hookreg.core.run_folder import RunFolder
 from hookreg.core.tensor_files import CorruptFile, read_tensors
+from hookreg.engine.checkpoints import sharded_format
+from hookreg.engine.parallel.base import Parallelism
 
 FORMAT_VERSION = 1
 
@@ -40,7 +49,13 @@ class Checkpoint:
 class FileStore:
     """A file for each checkpoint. It deletes and overwrites only those that carry `run_id`."""
 
-    def __init__(self, run_folder: RunFolder) -> None:
+    is_collective = False  # whether all ranks write
+
+    def __init__(self, run_folder: RunFolder, ranks: Parallelism) -> None:
+        self._ranks = ranks
+        if ranks.is_primary:
+            for parent in (run_folder.path, run_folder.path / "checkpoints"):
+                recover_replaced(parent)
         # Older files have none, and a run that they began keeps none.
         self.run_id: str | None = None
         self._run_folder = run_folder
@@ -79,6 +94,10 @@ class FileStore:
     def path(self, iteration: int) -> Path:
         return self.folder / f"step_{iteration:09d}.pt"
 
+    def find(self, iteration: int) -> Path | None:
+        """A file or a folder, since a run may change between sharded and not."""
+        return next((path for path in self.paths() if iteration_of(path) == iteration), None)
+
     def paths(self) -> list[Path]:
         """Oldest first."""
         return checkpoints_in(self._run_folder.path)
@@ -86,17 +105,10 @@ class FileStore:
     def write(self, state: Mapping[str, Any], iteration: int) -> Path:
         path = self.path(iteration)
         try:
-            self.folder.mkdir(exist_ok=True)
-            for leftover in self.folder.glob(".step_*.pt.partial"):
-                leftover.unlink()
-            if path.exists() and not self._is_own(path):
-                set_aside([path])
+            self._make_room(iteration)
             with replacing(path) as file:
                 torch.save({"format_version": FORMAT_VERSION, **state}, file)
-            self._is_own_by_name[path.name] = True
-            if not self._has_written:  # not sooner, since a new run may have it as its INIT_FROM
-                self._set_aside_foreign_best(only_a_checkpoint=True)
-            self._has_written = True
+            self._note_written(path)
         except (OSError, RuntimeError) as error:
             if path != self.path(iteration):  # the folder has been moved meanwhile
                 return self.write(state, iteration)
@@ -104,55 +116,72 @@ class FileStore:
             cause = error if isinstance(error, OSError) else error.__context__
             if not isinstance(cause, OSError):
                 raise
-            intact = f" {self.paths()[-1]} is intact." if self.paths() else ""
-            raise OSError(
-                cause.errno, f"Could not write {path}: {cause.strerror}.{intact}"
-            ) from None
+            raise self._failure(path, cause) from None
         return path
+
+    def _make_room(self, iteration: int) -> None:
+        self.folder.mkdir(exist_ok=True)
+        for leftover in self.folder.glob(".step_*.partial"):
+            remove(leftover)
+        if (path := self.find(iteration)) and not self._is_own(path):
+            set_aside([path])
+
+    def _note_written(self, path: Path) -> None:
+        self._is_own_by_name[path.name] = True
+        if (twin := path.with_suffix("" if path.suffix else ".pt")).exists():
+            remove(twin)
+        if not self._has_written:  # not sooner, since a new run may have it as its INIT_FROM
+            self._set_aside_foreign_best(only_a_checkpoint=True)
+        self._has_written = True
+
+    def _failure(self, path: Path, cause: OSError) -> OSError:
+        intact = f" {self.paths()[-1]} is intact." if self.paths() else ""
+        return OSError(cause.errno, f"Could not write {path}: {cause.strerror}.{intact}")
 
     def prune(self, keep_last: int | None, best_iteration: int | None) -> None:
         """Delete all but the best and the newest few."""
         for path in list(filter(self._is_own, self.paths()))[:-keep_last] if keep_last else ():
-            if best_iteration is None or path != self.path(best_iteration):
-                path.unlink()
+            if iteration_of(path) != best_iteration:
+                remove(path)
 
     def mark_best(self, iteration: int | None) -> None:
         """A hard link, which keeps these weights if that step's file is written again."""
-        if iteration is None or not (source := self.path(iteration)).exists():
+        if iteration is None or (source := self.find(iteration)) is None:
             return
         self._set_aside_foreign_best()
         self._marked = iteration
         partial = self._best.with_name(".best.pt.link")
-        partial.unlink(missing_ok=True)
-        try:
-            partial.hardlink_to(source)
-        except OSError:  # not every file system has them
-            with source.open("rb") as original, replacing(self._best) as file:
-                shutil.copyfileobj(original, file)
+        remove(partial)
+        if source.is_dir():
+            shutil.copytree(source, partial, copy_function=_link)
         else:
-            partial.replace(self._best)
-            partial.unlink(missing_ok=True)  # it stays if both were the same file already
+            _link(source, partial)
+        replace_with(partial, self._best)
+        remove(partial)  # it stays if both were the same file already
 
     def load_best(self) -> dict[str, Any]:
-        return read_checkpoint(self._best)
+        return read_checkpoint(self._best, self._ranks)
 
     def supersede_after(self, checkpoint: Checkpoint) -> None:
         """So that no resume picks a file from the abandoned part of the run."""
         for path in self.paths():
-            if path > checkpoint.path and path not in checkpoint.corrupt:
+            if (
+                iteration_of(path) > iteration_of(checkpoint.path)
+                and path not in checkpoint.corrupt
+            ):
                 supersede(path)
 
     def load_newest(self, up_to: int | None = None) -> Checkpoint | None:
         """None only if there never was one. If none is as old as `up_to`, the oldest."""
         paths = self.paths()
-        too_new = [path for path in paths if up_to is not None and path > self.path(up_to)]
+        too_new = [path for path in paths if up_to is not None and iteration_of(path) > up_to]
         corrupt: dict[Path, str] = {}
         for path in [*reversed(paths[: len(paths) - len(too_new)]), *too_new]:
             try:
-                return Checkpoint(path, read_checkpoint(path), corrupt)
+                return Checkpoint(path, read_checkpoint(path, self._ranks), corrupt)
             except CorruptFile as error:
                 corrupt[path] = str(error)
-        corrupt |= dict.fromkeys(self.folder.glob("*.pt.corrupt"), "found corrupt earlier")
+        corrupt |= dict.fromkeys(self.folder.glob("step_*.corrupt"), "found corrupt earlier")
         if corrupt:
             reasons = "".join(f"\n{path.name}: {reason}" for path, reason in corrupt.items())
             raise ConfigError(
@@ -164,8 +193,25 @@ class FileStore:
 
 def checkpoints_in(run_folder: Path) -> list[Path]:
     """Oldest first."""
-    files = run_folder.glob("checkpoints/*.pt")
-    return sorted(path for path in files if re.fullmatch(r"step_\d{9,}", path.stem))
+    found = run_folder.glob("checkpoints/step_*")
+    return sorted(path for path in found if re.fullmatch(r"step_\d{9,}(\.pt)?", path.name))
+
+
+def iteration_of(checkpoint: Path) -> int:
+    return int(checkpoint.stem.removeprefix("step_"))
+
+
+def is_checkpoint(path: Path) -> bool:
+    """By its looks: a file, or the folder of a sharded one."""
+    return path.is_file() or (path / sharded_format.STATE_FILE).is_file()
+
+
+def _link(source: Path | str, target: Path | str) -> None:
+    try:
+        Path(target).hardlink_to(source)
+    except OSError:  # not every file system has them
+        with Path(source).open("rb") as original, replacing(Path(target)) as file:
+            shutil.copyfileobj(original, file)
 
 
 def best_in(run_folder: Path) -> Path | None:
@@ -177,7 +223,7 @@ def best_in(run_folder: Path) -> Path | None:
 
 
 def refuse_overwriting(path: Path) -> None:
-    if path.is_file() and peek(path):
+    if is_checkpoint(path) and peek(path):
         raise ConfigError(f"--out {path} is a checkpoint. Choose another name.")
 
 
@@ -194,19 +240,30 @@ def _newest(run_folder: Path) -> dict[str, Any]:
 def peek(path: Path) -> dict[str, Any]:
     """A checkpoint with its tensors left on disk. Empty if it is none."""
     with suppress(Exception):
-        state = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
+        if path.is_dir():
+            state = sharded_format.read(path)
+        else:
+            state = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
         if isinstance(state, dict) and {"format_version", "iteration"} <= state.keys():
             return state
     return {}
 
 
-def read_checkpoint(path: Path) -> dict[str, Any]:
-    state = read_tensors(path)
+def read_checkpoint(path: Path, ranks: Parallelism | None = None) -> dict[str, Any]:
+    """With `ranks`, all read it together, and share the work of verifying a folder."""
+    state = sharded_format.read(path) if path.is_dir() else read_tensors(path)
     if not isinstance(state, dict) or not isinstance(state.get("format_version"), int):
         raise CorruptFile("it is not a hookreg checkpoint")
-    if state["format_version"] > FORMAT_VERSION:
+    if state["format_version"] > (
+        newest := sharded_format.FORMAT_VERSION if path.is_dir() else FORMAT_VERSION
+    ):
         raise ConfigError(
             f"{path} has format version {state['format_version']}, and this hookreg reads up to "
-            f"{FORMAT_VERSION}. Upgrade hookreg."
+            f"{newest}. Upgrade hookreg."
         )
+    if path.is_dir():
+        share = (ranks.task.rank, ranks.task.world_size) if ranks else ()
+        own = sharded_format.damage(path, state, *share)
+        if problem := next(filter(None, ranks.gather(own) if ranks else [own]), None):
+            raise CorruptFile(problem)
     return state

@@ -28,7 +28,7 @@ def read_weights(path: Path) -> dict[str, Any]:
     try:
         if path.suffix == ".safetensors":
             return {"model": load_file(path)}
-        if peek(path):
+        if path.is_dir() or peek(path):
             return read_checkpoint(path)
         content = read_tensors(path)
     except (CorruptFile, SafetensorError, OSError) as error:
@@ -48,4 +48,4 @@ def named_as_in(model: nn.Module, saved: Mapping[str, Any]) -> dict[str, Any]:
     if not own.keys() & weights.keys():
         weights = {key.removeprefix("module."): value for key, value in weights.items()}
     tied = {id(own[n]): x for n, x in weights.items() if isinstance(own.get(n), Tensor)}
-    return {name: tied[id(x)] for name, x in own.items() if id(x) in tied} | weights
+    return weights | {n: tied[id(x)] for n, x in own.items() if id(x) in tied and n not in weights}

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import TypeVar
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, TypeVar
 
 from torch import Tensor
 
@@ -28,6 +29,8 @@ class Parallelism:
     """All ranks call each method together."""
 
     is_distributed = False
+    has_failed = False  # then tearing a group down could wait for ranks that are gone
+    in_lockstep = False  # whether the ranks must run the model together, also in an evaluation
     # Of the last step, on all ranks together. It is a guess at the next one's.
     step_weight: float | None = None
     # From `Control`, for the syncs that travel with the data and the gradients.
@@ -64,6 +67,31 @@ class Parallelism:
     def balance(self, feed: Feed, batches: list[LastBatch]) -> list[LastBatch]:
         """A train step's batches with any fillers. Empty, on all ranks, when the epoch is over."""
         return batches
+
+    def balance_test(self, batches: list[LastBatch]) -> list[LastBatch]:
+        """The same for a test batch."""
+        return batches
+
+    def begin_batch(self) -> None:
+        pass
+
+    def end_test_batch(self) -> None:
+        pass
+
+    def abandon_step(self) -> None:
+        """Forget a step that may have been cut short."""
+
+    def take_turns(self, work: Callable[[], object] | None) -> bool:
+        """Each rank in turn does its `work`, which may run the step again, until one succeeds."""
+        return bool(work and work())
+
+    def running_again(self) -> AbstractContextManager[None]:
+        """On one rank, around a second run of the step."""
+        return nullcontext()
+
+    def whole(self, tensor: Any) -> Any:
+        """On one rank, inside `running_again`."""
+        return tensor
 
     def begin_train_phase(self, feed: Feed) -> None:
         pass

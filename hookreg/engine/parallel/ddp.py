@@ -27,6 +27,7 @@ from hookreg.engine.parallel.flags import Exchange, Flags, Load, OutOfStep, Sync
 from hookreg.engine.parallel.group import NO_TIMEOUT, host_group, note_failure
 from hookreg.engine.parallel.meters import combine, keep_local
 
+Rows = Callable[[], list[list[float]]]
 _NO_FLAGS = Flags()
 # They decide when ranks sync. The others, such as the batch size, may differ between ranks.
 _SHARED_KEYS = {
@@ -70,7 +71,8 @@ class DataParallel(Parallelism):
 
     def close(self, *, failed: bool) -> None:
         self._patches.close()
-        if failed:  # tearing a group down could wait for ranks that are gone
+        self.has_failed = failed
+        if failed:
             note_failure()
         for group in () if failed else self._own_groups:
             dist.destroy_process_group(group)
@@ -96,25 +98,30 @@ class DataParallel(Parallelism):
 
     def _send(self, point: SyncPoint, flags: Flags, load: Load) -> Callable[[], Exchange]:
         """Returns at once, with the function that waits for the other ranks."""
-        work, received = self._all_gather(point, flags, load)
+        work, read_rows = self._begin_exchange(point, flags, load)
 
         def receive() -> Exchange:
             work.wait()
             self.task.sections.waiting_at, self._busy_since = 0, time.perf_counter()
-            rows = [row.tolist() for row in received]
-            if any(row[0] not in (point, SyncPoint.ANY) for row in rows):
-                raise OutOfStep("The ranks are out of step: another has skipped an update alone.")
+            rows = read_rows()
+            if len({row[0] for row in rows} - {SyncPoint.ANY}) > 1:
+                raise OutOfStep([SyncPoint(int(row[0])) for row in rows])
             all_flags = self.gather(flags) if any(row[1] for row in rows) else []
             return Exchange([Load(*row[2:]) for row in rows], all_flags)
 
         return receive
 
-    def _all_gather(self, point: SyncPoint, flags: Flags, load: Load) -> tuple[Any, list[Tensor]]:
+    def _begin_exchange(self, point: SyncPoint, flags: Flags, load: Load) -> tuple[Any, Rows]:
         self._stop_clock()
-        sent = torch.tensor([point, flags != _NO_FLAGS, *load], dtype=torch.float64)
-        received = [torch.empty_like(sent) for _ in range(self._control.world_size)]
         self.task.sections.waiting_at = point
-        return dist.all_gather(received, sent, self._control.group, async_op=True), received
+        return self._share([point, flags != _NO_FLAGS, *load])
+
+    def _share(self, row: list[float]) -> tuple[Any, Rows]:
+        """The work to wait for, and what then gives each rank's row."""
+        sent = torch.tensor(row, dtype=torch.float64)
+        received = [torch.empty_like(sent) for _ in range(self._control.world_size)]
+        work = dist.all_gather(received, sent, self._control.group, async_op=True)
+        return work, lambda: [row.tolist() for row in received]
 
     def drop_out(self, flags: Flags, seconds: float) -> list[Flags] | None:
         return None  # the others are somewhere in the host's code

@@ -20,6 +20,8 @@ class SyncPoint(enum.IntEnum):
     BEFORE_STEP = enum.auto()
     WITH_GRADIENTS = enum.auto()
     AFTER_BACKWARD = enum.auto()
+    IN_THE_MODEL = enum.auto()  # before a collective of a sharded model's
+    AFTER_FORWARD = enum.auto()  # of a sharded model's test batch
     ANY = enum.auto()  # for a rank that drops out of a step, and cannot know where the others are
 
 
@@ -62,6 +64,7 @@ class Flags:
     unused: tuple[str, ...] = ()  # parameters that got no gradient here
     dropped_out: bool = False  # of this step: for a crash, or since a signal has killed its workers
     crash: Failure | None = None
+    detour: str | None = None  # what its sharded model was about to do, unlike in the batch before
 
 
 class Load(NamedTuple):
@@ -79,7 +82,7 @@ class Load(NamedTuple):
 
 
 class Exchange(NamedTuple):
-    """Both are by rank. `flags` may be empty if none was set."""
+    """By rank. `flags` may be empty if none is set, and `loads` one sum if all are alike."""
 
     loads: list[Load]
     flags: list[Flags]
@@ -87,6 +90,10 @@ class Exchange(NamedTuple):
 
 class OutOfStep(RuntimeError):
     """The ranks have come to different sync points."""
+
+    def __init__(self, points: list[SyncPoint]) -> None:
+        super().__init__("The ranks are out of step: another has skipped an update alone.")
+        self.points = points
 
 
 class LoaderFailed(Exception):

@@ -23,6 +23,7 @@ from hookreg.core.incident import Incident
 from hookreg.core.log import log
 from hookreg.core.modules import named_modules, wrappers
 from hookreg.core.quantization import quantizer_buffers
+from hookreg.core.shards import is_shard
 from hookreg.core.state.step import Step
 from hookreg.core.structure import Structure
 from hookreg.core.task import Task
@@ -51,7 +52,7 @@ class ManagedDataParallel(DataParallel):
         self._wrapped: list[nn.Parameter] | None = None  # what was trainable then
         self._inside: list[nn.Parameter] = []  # what the reducer reduces
         self._ignored: list[nn.Parameter] = []  # what the user has told it to leave alone
-        self._outside: list[nn.Parameter] = []
+        self._outside: list[nn.Parameter] = []  # such as the loss's
         self._structure = Structure(task.base_model)
         self._list_buffers()
         self._before_reduction: dict[nn.Parameter, object] | None = None  # each gradient's stamp
@@ -91,7 +92,7 @@ class ManagedDataParallel(DataParallel):
             if self._users_ddp is None or self._wrapped is None:
                 self._wrap()
             self._wrapped, inside = trainable, {*self._inside, *self._ignored}
-            self._outside = [p for p in trainable if p not in inside]  # such as the loss's
+            self._outside = [p for p in trainable if p not in inside and not is_shard(p)]
             for parameter in self._outside:
                 dist.broadcast(parameter.data, 0, self._gradient_group)
         self._list_buffers()
@@ -180,14 +181,15 @@ class ManagedDataParallel(DataParallel):
     def drop_out(self, flags: Flags, seconds: float) -> list[Flags] | None:
         if self._receive is not None:  # its flags for this step are on their way already
             return None
-        work, received = self._all_gather(SyncPoint.ANY, flags, Load())
+        work, read_rows = self._begin_exchange(SyncPoint.ANY, flags, Load())
         try:
             work.wait(timedelta(seconds=seconds))
         except RuntimeError:  # they wait in a collective of the model's or the loss's, or are gone
             return None
         finally:
             self.task.sections.waiting_at = 0
-        if self._inside and any(row[0] == SyncPoint.WITH_GRADIENTS for row in received):
+        rows = read_rows()
+        if self._inside and any(row[0] == SyncPoint.WITH_GRADIENTS for row in rows):
             is_reducing = self._before_reduction is not None
             if missing := self._not_reduced() if is_reducing else self._inside:
                 self._backward_zeros(missing, prepare=not is_reducing)

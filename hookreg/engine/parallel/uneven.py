@@ -24,6 +24,16 @@ def _as_filler(batch: LastBatch) -> LastBatch:
     return LastBatch(sample, is_filler=True, size=batch.size, layout=batch.layout)
 
 
+def with_fillers(
+    batches: list[LastBatch], counts: list[int], ranks: Parallelism
+) -> list[LastBatch]:
+    """Copies of a real batch, so that model, loss and hooks run as on any other rank."""
+    source = counts.index(max(counts))
+    filler = _as_filler(batches[-1]) if ranks.task.rank == source else LastBatch()
+    filler = ranks.broadcast(filler, source)
+    return batches + [copy.deepcopy(filler) for _ in range(max(counts) - len(batches))]
+
+
 class UnevenInputs:
     """While every rank is known to have a full step left, none asks. Later they sync first."""
 
@@ -33,6 +43,10 @@ class UnevenInputs:
         self._step_size = task.settings[OptimizerConfig].accumulate_steps
         self._policy = "continue" if feed.is_sharded else task.settings[DdpConfig].uneven_inputs
         self._certain_steps = min(parallelism.gather(feed.certain_batches())) // self._step_size
+
+    def batches_unasked(self) -> int:
+        """How many the other ranks run in the coming step without a sync first."""
+        return self._step_size if self._certain_steps > 0 and self.task.iteration > 0 else 0
 
     def balance(self, batches: list[LastBatch]) -> tuple[list[LastBatch], float]:
         """This rank's batches with any fillers, and the step's weight if the ranks have synced."""
@@ -61,11 +75,7 @@ class UnevenInputs:
         weight = sum(load.weight for load in loads)
         if min(counts) == max(counts):
             return batches, weight
-        # A real batch, so that the model, the loss and the hooks run as on any other rank.
-        source = counts.index(max(counts))
-        filler = _as_filler(batches[-1]) if self.task.rank == source else LastBatch()
-        filler = parallelism.broadcast(filler, source)
-        return batches + [copy.deepcopy(filler) for _ in range(max(counts) - len(batches))], weight
+        return with_fillers(batches, counts, parallelism), weight
 
     def _describe(self, loads: Sequence[Load]) -> str:
         totals = self.parallelism.gather(self.feed.count_batches())

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Annotated, Any, ClassVar, Literal
 
 import torch
@@ -13,8 +13,12 @@ from torch import Tensor, nn
 from hookreg.core import rng
 from hookreg.core.averaged_model import AveragedModel, is_narrow
 from hookreg.core.batch import own_copy, to_device
+from hookreg.core.errors import ConfigError
 from hookreg.core.hook import Hook, Stage, Switch
 from hookreg.core.registry import register_hook
+from hookreg.core.sharded_average import ShardedAverage
+from hookreg.core.shards import is_sharded
+from hookreg.core.splits import ROLES
 from hookreg.core.task import Task
 from hookreg.core.torch_internals import tree_map_only
 from hookreg.core.weights import plain_state_dict
@@ -55,6 +59,7 @@ class Ema(Hook):
         self.has_meters = meters
         self.model: nn.Module | None = None
         self._average: AveragedModel | None = None
+        self._sharded: ShardedAverage | None = None
         self._meters: dict[str, Any] = {}
         self._restored: dict[str, Any] = {}
 
@@ -64,15 +69,25 @@ class Ema(Hook):
 
     def on_start(self, task: Task) -> None:
         self._device = rng.CPU if self.on_host else task.device
-        self._average = AveragedModel(task.base_model, self._device)
-        self.model = self._average.model
+        if is_sharded(task.base_model):
+            if self.on_host and task.device != rng.CPU:
+                raise ConfigError("HOOKS.EMA_MODEL.EMA_DEVICE: a sharded average stays on the GPU.")
+            self._sharded = ShardedAverage(task.base_model)
+        else:
+            self._average = AveragedModel(task.base_model, self._device)
+            self.model = self._average.model
         if self._restored:
             self.load_state_dict(self._restored)
         self._meters = copy.deepcopy(task.meters) if self.has_meters else {}
         for name, meter in self._meters.items():
-            task.hook_meters[f"{name}_{self.name}"] = meter, task.run_state.splits.meters.get(name)
+            task.hook_meters[f"{name}_{self.name}"] = meter, self._splits_of(task, name)
         if task.ema_model is None:
             task.ema_model, task.ema_meters = self.model, self._meters
+
+    def _splits_of(self, task: Task, meter: str) -> Sequence[str] | None:
+        """A sharded average cannot take the weights' place before a backward pass."""
+        splits = task.run_state.splits.meters.get(meter)
+        return [x for x in splits or ROLES if x != "train"] if self._sharded else splits
 
     def _follow(self) -> None:
         if self._average is not None:
@@ -89,11 +104,15 @@ class Ema(Hook):
         self._follow()
 
     def on_loss_and_meter(self, task: Task) -> None:
-        assert self._average is not None
-        self._average.follow()  # a lazy layer now has its first values
+        self._follow()  # a lazy layer now has its first values
         batch = task.last_batch
         meters = {n: x for n, x in self._meters.items() if n in task.run_state.phase.own_meters}
-        if not meters or batch.is_filler or task.services.step_is_vetoed():
+        counts = not (batch.is_filler or task.services.step_is_vetoed())
+        if meters and self._sharded is not None and not task.train:  # all ranks have to run it
+            with self._sharded.swapped_in(), rng.preserved(task.device), task.autocast():
+                output = task.forward(own_copy(batch.sample))
+            task.update_meters(meters if counts else {}, output, batch.target)
+        if not (meters and counts) or self._average is None:
             return
         sample = own_copy(batch.sample)
         if self._device != task.device:
@@ -116,17 +135,19 @@ class Ema(Hook):
         task.update_meters(meters, output, batch.target)
 
     def on_update(self, task: Task) -> None:
-        if task.updates % self.every == 0:
-            assert self._average is not None
+        if task.updates % self.every == 0 and (average := self._sharded or self._average):
             done = task.updates / task.max_iteration if task.max_iteration else task.where
             decay = 0.0 if done < self.warmup else self.decay
-            self._average.update(decay)
+            average.update(decay)
 
     def state_dict(self) -> dict[str, Any]:
         self._follow()
+        if self._sharded is not None:
+            return self._sharded.state_dict()
         return self._restored if self.model is None else plain_state_dict(self.model)
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._restored = state if self.model is None else {}
-        if self._average is not None:
-            self._average.load(state)
+        average = self._sharded or self._average
+        self._restored = state if average is None else {}
+        if average is not None:
+            average.load(state)

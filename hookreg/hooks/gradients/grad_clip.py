@@ -9,7 +9,8 @@ from typing import ClassVar
 import torch
 from pydantic import PositiveFloat
 
-from hookreg.core import torch_internals
+from hookreg.core import shards, torch_internals
+from hookreg.core.errors import ConfigError
 from hookreg.core.gradients import dense_values
 from hookreg.core.hook import Hook, Switch
 from hookreg.core.registry import register_hook
@@ -30,6 +31,12 @@ class GradClip(Hook):
         self.max_norm = max_norm
         self.norm_type = norm_type
 
+    def on_start(self, task: Task) -> None:
+        if self.norm_type != 2 and shards.is_sharded(task.base_model):
+            raise ConfigError(
+                "MODEL.GRAD_CLIP.NORM_TYPE: a sharded model is clipped by its 2-norm."
+            )
+
     def on_backward(self, task: Task) -> None:
         gradients = [p.grad for _, p in task.trained_parameters if p.grad is not None]
         if not gradients:
@@ -39,12 +46,13 @@ class GradClip(Hook):
         # A factor from an infinite norm would turn every gradient into zero or NaN.
         if (total := self._total_norm(task, gradients)).isfinite() and total + 1e-6 > self.max_norm:
             # The factor stays on the host. torch's own clipping would wait to copy it over.
-            torch_internals.foreach_mul_(gradients, (self.max_norm / (total + 1e-6)).clamp(max=1))
+            factor = (self.max_norm / (total + 1e-6)).clamp(max=1)
+            torch_internals.foreach_mul_(shards.locals_of(gradients), factor)
 
     def _total_norm(self, task: Task, gradients: list[torch.Tensor]) -> torch.Tensor:
         if self.norm_type != 2:
             return torch.nn.utils.get_total_norm(map(dense_values, gradients), self.norm_type).cpu()
         # From the norms that the guards have measured, rounded as clip_grad_norm_ rounds them.
         norms = torch.tensor(list(task.grad_norms.values()), dtype=torch.float64)
-        total: torch.Tensor = torch.linalg.vector_norm(norms.to(gradients[0].real.dtype))
+        total: torch.Tensor = torch.linalg.vector_norm(norms.to(gradients[0].dtype.to_real()))
         return total if total.isfinite() else norms.norm()

@@ -6,6 +6,7 @@ import math
 import re
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Any, ClassVar, Literal
 
 from pydantic import NonNegativeInt
@@ -60,6 +61,7 @@ class CheckNan(Hook):
         self._finite_state = FiniteStateCheck(task) if self.check_weights else None
         # On a GPU, BCELoss answers a NaN with an assert that ends the process's use of it.
         self._loss_may_assert: bool | None = None if task.settings.host.owns_run else False
+        self._in_lockstep = task.services.in_lockstep()
         task.run_state.from_hooks.deferred_checks.append(lambda: self._check(task))
 
     def _check(self, task: Task) -> None:
@@ -76,6 +78,8 @@ class CheckNan(Hook):
         if task.last_batch.weight:
             self._alarms.watch_output(task.last_batch.model_output)
         # Where looking is free, look before a loss can raise on it.
+        if self._in_lockstep:
+            return
         if not task.readings.are_deferred or self._loss_may_assert is not False:
             self._check(task)
 
@@ -85,14 +89,17 @@ class CheckNan(Hook):
             self._alarms.watch_loss(batch.numbers)
         if not batch.is_filler:
             self._alarms.watch_statistics()
-        if not (task.readings.are_deferred and task.train):  # else it waits for `on_backward`
+        if self._in_lockstep:
+            if not task.train:
+                self._check_with_other_ranks(task)
+        elif not (task.readings.are_deferred and task.train):  # else it waits for `on_backward`
             self._check(task)
         elif self._loss_may_assert is None and batch.loss_with_graph is not None:
             operations = set(map(operation, graph_nodes(batch.loss_with_graph)))
             self._loss_may_assert = "BinaryCrossEntropy" in operations if operations else None
 
     def on_backward(self, task: Task) -> None:
-        if task.readings.are_deferred and task.world_size > 1:
+        if self._in_lockstep or (task.readings.are_deferred and task.world_size > 1):
             self._check_with_other_ranks(task)
             return
         # The gradients first, because their wait brings the other numbers with it.
@@ -104,14 +111,22 @@ class CheckNan(Hook):
     def _check_with_other_ranks(self, task: Task) -> None:
         """One sum over all ranks tells each whether any has an alarm, in the same wait."""
         of_all = task.readings.later([task.dist.all_reduce(self._alarms.pending_sum())])
-        bad_gradients = check_gradients(task)
+        bad_gradients = check_gradients(task) if task.train else None
         bad_gradients = bad_gradients if task.loss_scale is None else None
-        if bad_gradients or not math.isfinite(task.readings.arrived(of_all)[0]):
-            alarm = self._alarms.check()
-            if any(task.dist.gather_objects(alarm is not None)) and alarm is None:
-                task.services.skip_step()  # the rank that it began on says why
-            elif alarm := alarm or bad_gradients:
-                self._sound(task, alarm)
+        if not bad_gradients and math.isfinite(task.readings.arrived(of_all)[0]):
+            return
+        alarm = self._alarms.check()
+        is_known_where = any(task.dist.gather_objects(alarm is not None))
+        alarm = alarm if is_known_where else bad_gradients
+        if self._in_lockstep:
+            for work in (self._explain_and_report, self._report):
+                if task.services.take_turns(partial(work, task, alarm) if alarm else None):
+                    break
+        elif alarm:
+            self._sound(task, alarm)
+        # A test batch is skipped only where it is bad.
+        if alarm or (is_known_where and task.train):
+            task.services.skip_step()
 
     def on_incident(self, task: Task, incident: Incident) -> None:
         """Counted here, where every rank hears of a skip, wherever it arose."""
@@ -136,22 +151,27 @@ class CheckNan(Hook):
         """Some code raises when it is handed a NaN. The error is kept, and this says why."""
         is_numerical = _NUMERICAL_COMPLAINT.search(str(error))
         if is_numerical and task.services.step_is_open() and not self._alarmed:
-            with task.services.step_rewound():
-                incident = _diagnose(task)
-            if incident is not None:
+            if (incident := _diagnose(task)) is not None:
                 task.report(self._with_dump(task, replace(incident, action="stop")))
 
     def _sound(self, task: Task, alarm: Incident) -> None:
         if self._alarmed:
             return
+        if not self._explain_and_report(task, alarm):
+            self._report(task, with_rows_of_output(task, alarm))
+
+    def _explain_and_report(self, task: Task, alarm: Incident) -> bool:
+        incident = _diagnose(task, alarm)
+        return incident is not None and self._report(task, incident)
+
+    def _report(self, task: Task, incident: Incident) -> bool:
         self._alarmed = True
-        with task.services.step_rewound():
-            incident = _diagnose(task, alarm) or with_rows_of_output(task, alarm)
         advice = self._decide(task, incident)
         incident.message += "\nNo weight was changed."
         incident = self._with_dump(task, incident)
         incident.message += advice
         task.report(incident)
+        return True
 
     def _decide(self, task: Task, incident: Incident) -> str:
         """Set the action, and return what to do next."""
@@ -199,9 +219,9 @@ class CheckNan(Hook):
 def _diagnose(task: Task, alarm: Incident | None = None) -> Incident | None:
     """What a second run shows. If it shows nothing, the alarm is told why."""
     try:
-        finding = explain(task)
-        if finding is not None:
-            return to_incident(task, finding)
+        with task.services.step_rewound():
+            if (finding := explain(task)) is not None:
+                return to_incident(task, finding)
         verdict = (
             "A second run with the same torch random state was clean, so the fault is not "
             "deterministic, or it comes from a hook, or from a compiled or fused kernel."

@@ -13,6 +13,7 @@ from torch import Tensor
 from hookreg.core.hook import MANY_RANKS, Hook, Stage
 from hookreg.core.incident import Incident
 from hookreg.core.registry import register_hook
+from hookreg.core.shards import is_shard
 from hookreg.core.task import Task
 
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32}
@@ -39,9 +40,10 @@ class RankDivergence(Hook):
             self._compare(task)
 
     def _compare(self, task: Task) -> None:
-        if self._reported:
+        replicated = [(name, p) for name, p in task.trained_parameters if not is_shard(p)]
+        if self._reported or not replicated:
             return
-        prints = torch.stack([_fingerprint(p) for _, p in task.trained_parameters]).tolist()
+        prints = torch.stack([_fingerprint(p) for _, p in replicated]).tolist()
         # One number, whatever the size of the model. The lists are compared only if it differs.
         digests = task.dist.all_gather(torch.tensor([hash(tuple(prints))])).tolist()
         if len(set(digests)) == 1:
@@ -50,7 +52,7 @@ class RankDivergence(Hook):
         by_rank = task.dist.gather_objects(prints)
         usual = digests.index(mode(digests))
         rank = next(rank for rank, digest in enumerate(digests) if digest != digests[usual])
-        pairs = zip(task.trained_parameters, by_rank[usual], by_rank[rank], strict=True)
+        pairs = zip(replicated, by_rank[usual], by_rank[rank], strict=True)
         names = [name for (name, _), ours, theirs in pairs if ours != theirs]
         message = (
             f"the weights of rank {rank} differ from rank {usual}'s, first in {names[0]} "

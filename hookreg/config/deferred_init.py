@@ -1,0 +1,43 @@
+"""Building a model whose weights take no memory until each is asked for."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.multiprocessing.reductions import StorageWeakRef
+
+from hookreg.core import rng, torch_internals
+
+
+class DeferredInit(torch_internals.TorchDispatchMode):
+    """For constructors that fill whole parameters at random and never read them, as ours do.
+
+    Memory that was never written is not resident. The generator moves on as it would have.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self._fills: dict[StorageWeakRef, tuple[Tensor, Callable[[Tensor], object]]] = {}
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if torch_internals.operator_name(func) not in ("uniform_", "normal_"):
+            return func(*args, **(kwargs or {}))
+        target, *rest = args
+        fill = partial(_call, func, rest, kwargs or {})
+        self._fills[StorageWeakRef(target.untyped_storage())] = torch.get_rng_state(), fill
+        fill(torch.empty_like(target))
+        return target
+
+    def fill(self, parameter: Tensor) -> None:
+        if deferred := self._fills.pop(StorageWeakRef(parameter.untyped_storage()), None):
+            with rng.preserved():
+                torch.set_rng_state(deferred[0])
+                deferred[1](parameter.detach())
+
+
+def _call(func: Any, args: list[Any], kwargs: dict[str, Any], target: Tensor) -> None:
+    func(target, *args, **kwargs)

@@ -1,0 +1,115 @@
+"""Sharding a model with torch's `fully_shard`, and refusing what cannot work on shards."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from hookreg.components.scaled_adam import ScaledAdam
+from hookreg.config.schema import FsdpConfig
+from hookreg.core import optimizer_list, shards, torch_internals
+from hookreg.core.batch import map_tensors, named_tensors
+from hookreg.core.errors import ConfigError, some
+from hookreg.core.modules import unwrap
+from hookreg.engine.parallel.group import world_size
+
+_NEED_WHOLE_TENSORS = ("Muon", "Adafactor", "LBFGS", "SparseAdam", ScaledAdam.__name__)
+
+
+def shard(
+    model: nn.Module,
+    units: list[nn.Module],
+    config: FsdpConfig,
+    device: torch.device,
+    fill: Callable[[nn.Parameter], object] | None,
+) -> None:
+    """`fill` gives a parameter its values just before it is sharded. By default, rank 0's."""
+    from torch.distributed import fsdp
+
+    if not hasattr(fsdp.FSDPModule, "reset_iter_state"):
+        raise ConfigError(f"FSDP needs torch 2.13, and this is {torch.__version__}.")
+    if unwrap(model) is not model:
+        raise ConfigError("FSDP: the model is compiled or wrapped in DDP. Pass the plain module.")
+    if lazy := [name for name, p in model.named_parameters() if nn.parameter.is_lazy(p)]:
+        raise ConfigError(f"FSDP cannot shard lazy layers, which have no shape yet: {some(lazy)}.")
+    if sparse := [name for name, x in model.named_modules() if getattr(x, "sparse", None) is True]:
+        raise ConfigError(f"FSDP cannot shard sparse gradients. Give {some(sparse)} sparse=False.")
+    mesh, scalars = _mesh(config, device), {p for p in model.parameters() if not p.ndim}
+    for unit in [*reversed(units), model]:  # the inner ones first
+        for parameter in (p for p in unit.parameters() if not shards.is_shard(p)):
+            if fill is not None:
+                fill(parameter)
+            parameter.data = parameter.data.to(device).contiguous()
+            if fill is None:
+                dist.broadcast(parameter.data, 0)
+        unit.register_forward_hook(_without_views)
+        fsdp.fully_shard(unit, mesh=mesh, ignored_params=scalars)
+
+
+def _mesh(config: FsdpConfig, device: torch.device) -> Any:
+    from torch.distributed.device_mesh import init_device_mesh
+
+    size, ranks = config.shard_size, world_size()
+    if config.strategy == "full":
+        return init_device_mesh(device.type, (ranks,))
+    size = size or int(os.environ.get("LOCAL_WORLD_SIZE", ranks))
+    if size < 2 or ranks % size:
+        raise ConfigError(
+            f"FSDP.shard_size: {ranks} ranks cannot be put in shard groups of {size}."
+        )
+    return init_device_mesh(
+        device.type, (ranks // size, size), mesh_dim_names=("replicate", "shard")
+    )
+
+
+def _without_views(_module: nn.Module, _inputs: object, output: Any) -> Any:
+    """A write in place to a view would drop FSDP's backward hook, and with it the gradients."""
+
+    def is_view(tensor: Tensor) -> bool:
+        return tensor.requires_grad and torch_internals.view_base(tensor) is not tensor
+
+    if any(is_view(tensor) for _, tensor in named_tensors(output)):
+        return map_tensors(lambda tensor: tensor.clone() if is_view(tensor) else tensor, output)
+    return None
+
+
+def check_sharded(model: nn.Module, optimizer: Optimizer, *, trainable_only: bool) -> None:
+    """For one that hookreg has sharded, or the user."""
+    if not hasattr(model, "reset_iter_state"):
+        raise ConfigError(
+            "The model has sharded parts. Call fully_shard on the model itself too, last. That "
+            f"needs torch 2.13 here, and this is {torch.__version__}."
+        )
+    for unit in torch_internals.FsdpUnit.all_of(model):
+        unit.reshard()
+    named = dict(model.named_parameters())
+    if odd := [n for n, p in named.items() if shards.is_shard(p) and not shards.is_by_rows(p)]:
+        raise ConfigError(
+            f"Only FSDP's own sharding by rows is supported, and not that of {some(odd)}."
+        )
+    if trainable_only:
+        raise ConfigError("CHECKPOINT.TRAINABLE_ONLY does not work on a sharded model.")
+    optimized = {p for group in optimizer.param_groups for p in group["params"]}
+    sharded = {p for p in named.values() if shards.is_shard(p)}
+    if optimized - set(named.values()) and not optimized & sharded:
+        raise ConfigError(BUILT_TOO_EARLY)
+    for each in optimizer_list.members(optimizer):
+        name = type(each).__name__
+        if name in _NEED_WHOLE_TENSORS:
+            raise ConfigError(
+                f"{name} needs whole tensors, and cannot work on shards. Use AdamW or SGD."
+            )
+        if name == "SGD" and any(group.get("fused") for group in each.param_groups):
+            raise ConfigError("torch's fused SGD cannot work on shards. Give it fused=False.")
+
+
+BUILT_TOO_EARLY = (
+    "The optimizer was built before the model was sharded, so it holds the old parameters and "
+    "would train nothing. Build it after fully_shard, or choose one with the group OPTIMIZER."
+)
