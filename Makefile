@@ -3,7 +3,7 @@ BIN := .venv/bin
 ECOSYSTEM := .venv-ecosystem
 READY := .venv/.installed
 
-.PHONY: run test test-gpu test-ecosystem test-slurm test-versions lint drill soak compat bench bench-ddp
+.PHONY: run test test-slow test-gpu test-ecosystem test-sharded test-slurm test-versions lint drill soak compat bench bench-ddp
 
 run: $(READY)
 	$(BIN)/hookreg train $(ARGS)
@@ -11,8 +11,17 @@ run: $(READY)
 test: $(READY)
 	$(BIN)/python -m pytest -n 2 --dist worksteal $(ARGS)
 
+test-slow: $(READY)
+	$(BIN)/python -m pytest -n 2 --dist worksteal -m slow $(ARGS)
+
 test-gpu: $(READY)
 	HOOKREG_TEST_GPU=1 $(BIN)/python -m pytest tests/test_cuda.py $(ARGS)
+
+test-sharded: $(READY)
+	HOOKREG_TEST_SHARDED=1 $(BIN)/python -m pytest -n 2 --dist worksteal -m '' \
+		tests/engine/parallel/test_sharded.py tests/engine/parallel/test_ranks_*.py
+	HOOKREG_TEST_SHARDED='alone too' PYTHONPATH=tests $(BIN)/python -m pytest -q -p drill
+	$(BIN)/python tests/soak.py 30 2
 
 test-slurm: $(READY)
 	$(BIN)/python tests/slurm.py $(ARGS)
@@ -21,7 +30,7 @@ test-versions:
 	tests/versions.sh $(ARGS)
 
 test-ecosystem: $(ECOSYSTEM)/.installed
-	$(ECOSYSTEM)/bin/python -m pytest -n 2 --dist worksteal $(or $(ARGS),-o norecursedirs='formats stand_in' tests)
+	$(ECOSYSTEM)/bin/python -m pytest -n 2 --dist worksteal -m '' $(or $(ARGS),-o norecursedirs='formats stand_in' tests)
 
 lint: $(READY)
 	$(BIN)/ruff check .
@@ -50,6 +59,7 @@ bench: $(ECOSYSTEM)/.installed
 
 bench-ddp: $(READY)
 	$(BIN)/torchrun --standalone --local-addr 127.0.0.1 --nproc-per-node 2 benchmarks/two_ranks.py
+	$(BIN)/python benchmarks/sharded_memory.py
 
 $(READY): pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv

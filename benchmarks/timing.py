@@ -11,6 +11,7 @@ import operator
 import os
 import statistics
 import tempfile
+import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
 from multiprocessing.connection import Connection
@@ -41,8 +42,14 @@ def interleave(loops: dict[str, Loop]) -> dict[str, float]:
     turns, blocks = {}, {name: [] for name in loops}
     for name, loop in loops.items():
         turns[name], theirs = fork.Pipe()
-        fork.Process(target=_take_turns, args=(loop, theirs), daemon=True).start()
+        (process := fork.Process(target=_take_turns, args=(loop, theirs), daemon=True)).start()
+        if hasattr(os, "sched_setaffinity"):
+            os.sched_setaffinity(process.pid, [max(os.sched_getaffinity(0))])
         theirs.close()
+    return _give_turns(turns, blocks)
+
+
+def _give_turns(turns: dict[str, Connection], blocks: dict[str, list[float]]) -> dict[str, float]:
     while turns:
         for name, pipe in list(turns.items()):
             pipe.send(None)
@@ -63,15 +70,22 @@ def _take_turns(loop: Loop, pipe: Connection) -> None:
             pipe.recv()
             times.clear()
 
-    if hasattr(os, "sched_setaffinity"):
-        os.sched_setaffinity(0, [max(os.sched_getaffinity(0))])
     pipe.recv()
     loop(tick)
     pipe.send(None)
 
 
+def in_turns(loops: dict[str, Loop]) -> dict[str, float]:
+    """The same with threads, for loops in a process group, which cannot be forked."""
+    turns, blocks = {}, {name: [] for name in loops}
+    for name, loop in loops.items():
+        turns[name], theirs = multiprocessing.Pipe()
+        threading.Thread(target=_take_turns, args=(loop, theirs), daemon=True).start()
+    return _give_turns(turns, blocks)
+
+
 def in_rounds(loops: dict[str, Loop], rounds: int) -> dict[str, float]:
-    """Seconds a step, for loops that cannot be forked: those of a process group, or on a GPU."""
+    """Whole runs in turn, for loops that each need all of a GPU."""
     blocks: dict[str, list[float]] = {name: [] for name in loops}
     for _ in range(rounds):
         for name, loop in loops.items():
@@ -112,7 +126,12 @@ def ready_batches(steps: int, size: int, features: int, classes: int) -> DataLoa
 
 
 def bare_loop(model: nn.Module, loader: Iterable, tick: Tick, **settings: object) -> None:
-    optimizer = torch.optim.SGD(model.parameters(), **SGD, **settings)
+    run_steps(model, torch.optim.SGD(model.parameters(), **SGD, **settings), loader, tick)
+
+
+def run_steps(
+    model: nn.Module, optimizer: torch.optim.Optimizer, loader: Iterable, tick: Tick
+) -> None:
     for inputs, targets in loader:
         optimizer.zero_grad()
         F.cross_entropy(model(inputs), targets).backward()

@@ -4,7 +4,7 @@ import sys
 
 import pytest
 import torch
-from support import Outcome
+from support import SHARDED, Outcome
 
 from hookreg import cli
 from hookreg.core import registry
@@ -28,6 +28,8 @@ def isolated(tmp_path, monkeypatch):
     monkeypatch.setattr(sys, "path", list(sys.path))
     registered = [(each.entries, dict(each.entries)) for each in registry.REGISTRIES]
     yield
+    if SHARDED and torch.distributed.is_initialized():
+        torch.distributed.destroy_process_group()
     for entries, before in registered:
         entries.clear()
         entries.update(before)

@@ -70,6 +70,7 @@ _FOUND = re.compile(r"^.*\b(?:samples_mix|live_dropout|label_shift|future_leak|c
 
 _told = {}
 _missed = set()
+_left_out = set()
 
 
 def pytest_configure(config):
@@ -81,7 +82,10 @@ def pytest_configure(config):
 def pytest_runtest_makereport(item, call):
     report = yield
     test = item.nodeid.removeprefix("tests/")
-    if not report.passed:
+    if report.skipped and "Not under FSDP" in report.longrepr[2]:
+        _told[test] = [report.longrepr[2].removeprefix("Skipped: ")]
+        _left_out.add(test)
+    elif not report.passed:
         _missed.add(test)
     if call.when == "call":
         _told[test] = _what_hookreg_said(item) or _FOUND.findall(report.capstdout)[:1]
@@ -105,7 +109,8 @@ def pytest_terminal_summary(terminalreporter):
     write = terminalreporter.write_line
     for fault, test in FAULTS.items():
         is_handled = test in _told and test not in _missed
-        write(f"{'ok  ' if is_handled else 'MISS'} {fault}", green=is_handled, red=not is_handled)
+        verdict = "n/a " if test in _left_out else "ok  " if is_handled else "MISS"
+        write(f"{verdict} {fault}", green=is_handled, red=not is_handled)
         for line in _told.get(test, ()):
             write(f"       {line:.170}")
 

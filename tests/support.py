@@ -14,25 +14,29 @@ from collections import namedtuple
 from pathlib import Path
 
 import numpy as np
+import pytest
 import torch
+import torch.distributed as dist
 from forking import Forked
 from omegaconf import OmegaConf
 from torch import nn
-from torch.utils._pytree import tree_map
+from torch.utils._pytree import tree_leaves, tree_map
 from torch.utils.data import Dataset, TensorDataset
 
 import hookreg
 from hookreg.config.overrides import parse
-from hookreg.config.schema import schema
+from hookreg.config.schema import FsdpConfig, schema
+from hookreg.config.sharding import shard
+from hookreg.config.units import find_units
 from hookreg.core.hook import EVENTS
-from hookreg.core.shards import is_shard
+from hookreg.core.shards import is_shard, is_sharded
 from hookreg.engine.checkpoints.sharded_format import laid_out_for
 from hookreg.engine.checkpoints.store import checkpoints_in, read_checkpoint
 
 ROOT = Path(__file__).resolve().parents[1]
 SHORT = ("OPTIMIZER.max_iterations=3", "CHECKPOINT.DIR=run")
 
-SHARDED = bool(os.environ.get("HOOKREG_TEST_SHARDED"))  # see `make test-sharded`
+SHARDED = os.environ.get("HOOKREG_TEST_SHARDED")  # see `make test-sharded`
 
 Outcome = namedtuple("Outcome", "status out err")
 
@@ -94,18 +98,31 @@ def composed(*overrides):
     return cfg
 
 
+def not_sharded(reason):
+    return pytest.mark.skipif(bool(SHARDED), reason=f"Not under FSDP: {reason}.")
+
+
+def _shard_over_one_rank(model):
+    if not dist.is_initialized():
+        dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    if not is_sharded(model):
+        shard(model, find_units(model, []), FsdpConfig("full"), torch.device("cpu"), None)
+
+
 def make_task(*overrides, folder="run", **parts):
     """Two epochs of six batches, unless the overrides say otherwise."""
     defaults = [f"CHECKPOINT.DIR={folder}"]
     if not any("max_iterations" in override for override in overrides):
         defaults.append("OPTIMIZER.num_epochs=2")
-    if SHARDED and "WORLD_SIZE" in os.environ:
-        defaults.append("FSDP=full")
     parts.setdefault("train_data", make_data())
     if isinstance(parts["train_data"], Dataset):
         defaults.append("DATA.TRAIN.BATCHSIZE_PER_REPLICA=4")
     if "model" not in parts:
         parts["model"] = make_net()
+    if SHARDED and "WORLD_SIZE" in os.environ:
+        defaults.append("FSDP=full")
+    elif SHARDED == "alone too" and "optimizer" not in parts:
+        _shard_over_one_rank(parts["model"])
     return hookreg.build_task(composed(*defaults, *overrides), **parts)
 
 
@@ -166,12 +183,14 @@ def load(path):
 
 def gathered(value):
     """On all ranks together."""
+    if not any(map(is_shard, tree_leaves(value))):
+        return value
     return tree_map(lambda x: x.full_tensor() if is_shard(x) else x, value)
 
 
 def assert_identical(first, second):
     first, second = (x.state_dict() if hasattr(x, "state_dict") else x for x in (first, second))
-    torch.testing.assert_close(first, second, rtol=0, atol=0)
+    torch.testing.assert_close(gathered(first), gathered(second), rtol=0, atol=0)
 
 
 def assert_near(found, stored, tolerance):

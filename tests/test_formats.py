@@ -1,4 +1,4 @@
-"""What release 1 saved opens and resumes.
+"""What earlier releases saved opens and resumes.
 
 What is restored is compared exactly. What is computed from it is compared to rounding, because
 another machine wrote the files.
@@ -8,13 +8,15 @@ import copy
 import shutil
 
 import pytest
+import torch
+from formats import write_v2
 from ranks import on_ranks
 from scenarios import Counter, OwnLoop, runner_task, summary
 from support import ROOT, assert_identical, assert_near, checkpoints, hook, lines, load
 
 import hookreg
 
-V1 = ROOT / "tests/formats/v1"
+V1, V2 = ROOT / "tests/formats/v1", ROOT / "tests/formats/v2"
 
 
 def assert_restores_and_ends_as_in_release_1(loop, restored):
@@ -73,3 +75,15 @@ def test_a_checkpoint_of_two_ranks_resumes_on_one():
     assert_identical(restored["tensors"]["ema"], saved["ema_model"])
     trained = [line for line in lines("run/metrics.jsonl") if line["phase"] == "train"]
     assert [line["samples"] for line in trained] == [48, 48]
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_a_sharded_run_of_format_2_resumes(ranks):
+    shutil.copytree(V2 / "run", "run")
+    saved = load(checkpoints()[-1])
+    assert (saved["format_version"], load("run/best.pt")["iteration"]) == (2, 4)
+    assert_identical(dict(saved["model"]), load(V2 / "at_6.pt"))
+    found = (
+        on_ranks(2, lambda _: write_v2.run("run"))[0] if ranks > 1 else write_v2.run("run", ranks=1)
+    )
+    torch.testing.assert_close(found, load(V2 / "final.pt"), rtol=0, atol=1e-5)

@@ -80,6 +80,7 @@ def assert_ends_as_if_undisturbed():
     assert lines("run/metrics.jsonl") == lines("whole/metrics.jsonl")
 
 
+@pytest.mark.slow
 def test_each_job_of_a_sweep_has_one_folder_and_goes_on_after_a_guard_stops_one():
     Path("order").write_text("stop")
     status, out, err = python(*TWO, "--multirun", "SEED_VALUE=1,2", "CHECKPOINT.DIR=run")

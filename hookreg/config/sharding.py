@@ -48,7 +48,7 @@ def shard(
             parameter.data = parameter.data.to(device).contiguous()
             if fill is None:
                 dist.broadcast(parameter.data, 0)
-        unit.register_forward_hook(_without_views)
+        unit.register_forward_hook(torch.compiler.disable(_without_views))
         fsdp.fully_shard(unit, mesh=mesh, ignored_params=scalars)
 
 

@@ -1,13 +1,18 @@
-"""Stepping a fused SGD by its kernel alone. On a small model, torch's way there takes longer."""
+"""Stepping a fused SGD by its kernel alone. On a small model, torch's way there takes longer.
+
+torch cannot fuse SGD on a sharded model at all. The kernel works on each rank's own rows.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
+from torch import Tensor
 from torch.optim import SGD, Optimizer
 
-from hookreg.core import torch_internals
+from hookreg.core import shards, torch_internals
 
 
 def start_momentum_at_zero(optimizer: Optimizer, *_: object) -> None:
@@ -21,11 +26,12 @@ def start_momentum_at_zero(optimizer: Optimizer, *_: object) -> None:
 
 
 def stepper(optimizer: Optimizer) -> Callable[[], object]:
-    """`optimizer.step`, to the bit. It holds until the parameters change their type or device."""
+    """`optimizer.step`, fused. It holds until the parameters change their type or device."""
     parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
     if type(optimizer) is not SGD or len({(p.device, p.dtype) for p in parameters}) > 1:
         return lambda: optimizer.step()
-    return lambda: _step_directly(optimizer) or optimizer.step()
+    is_sharded = shards.has_shards(parameters)
+    return lambda: _step_directly(optimizer, is_sharded) or optimizer.step()
 
 
 def _is_watched(optimizer: Optimizer) -> bool:
@@ -34,14 +40,16 @@ def _is_watched(optimizer: Optimizer) -> bool:
     return "step" in vars(optimizer) or len(hooks) > (start_momentum_at_zero in hooks)
 
 
-def _step_directly(optimizer: Optimizer) -> bool:
+def _step_directly(optimizer: Optimizer, is_sharded: bool) -> bool:
     """False, with nothing done, for any step but the plainest."""
     if _is_watched(optimizer):
         return False
-    work, state = [], optimizer.state
+    work: list[tuple[dict[str, Any], Sequence[list[Tensor]]]] = []
+    state = optimizer.state
     for group in optimizer.param_groups:
         parameters, gradients, momenta = group["params"], [], []
-        if not (group["fused"] and group["momentum"] and type(group["lr"]) is float and parameters):
+        is_fused = group["fused"] or (is_sharded and group["fused"] is None)
+        if not (is_fused and group["momentum"] and type(group["lr"]) is float and parameters):
             return False
         for parameter in parameters:
             gradient, own = parameter.grad, state.get(parameter)
@@ -49,13 +57,12 @@ def _step_directly(optimizer: Optimizer) -> bool:
                 return False
             gradients.append(gradient)
             momenta.append(own["momentum_buffer"])
-        work.append((group, gradients, momenta))
+        tensors = parameters, gradients, momenta
+        work.append((group, list(map(shards.locals_of, tensors)) if is_sharded else tensors))
     with torch.set_grad_enabled(False):
-        for group, gradients, momenta in work:
+        for group, tensors in work:
             torch_internals.fused_sgd_(
-                group["params"],
-                gradients,
-                momenta,
+                *tensors,
                 weight_decay=group["weight_decay"],
                 momentum=group["momentum"],
                 lr=group["lr"],

@@ -35,7 +35,7 @@ def is_sharded(model: nn.Module) -> bool:
 
 def local(tensor: Any) -> Tensor:
     """This rank's part, which shares its memory."""
-    own: Tensor = torch_internals.local_shard(tensor).detach() if is_shard(tensor) else tensor
+    own: Tensor = torch_internals.local_shard(tensor) if is_shard(tensor) else tensor
     return own
 
 

@@ -254,7 +254,7 @@ disable_dispatch_modes = _disable_current_modes
 def local_shard(tensor: Any) -> Tensor:
     """`to_local` goes through autograd, which costs more than the norm of a small one."""
     own: Tensor = tensor._local_tensor
-    return own
+    return own.detach() if own.requires_grad else own
 
 
 def shard_with(like: Any, rows: Tensor) -> Tensor:

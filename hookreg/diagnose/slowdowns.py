@@ -114,7 +114,7 @@ def _seconds_for_an_operation(count: int = 50) -> float:
 def _straggler(task: Task, window: Window) -> Incident | None:
     steps = [busy for _, _, busy in window.steps if len(busy) > 1]
     slowest = Counter(busy.index(max(busy)) for busy in steps).most_common(1)
-    if not slowest or slowest[0][1] < 0.9 * len(window.steps):
+    if not slowest or slowest[0][1] < max(0.9 * len(steps), 0.8 * len(window.steps)):
         return None
     rank = slowest[0][0]
     own = median(busy[rank] for busy in steps)

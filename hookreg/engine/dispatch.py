@@ -91,7 +91,7 @@ class Dispatcher:
         task, sections = self.task, self._sections
         step, outer = task.run_state.step, sections.detail
         for hook, handler, sections.detail in self._handlers["on_backward"]:
-            if together:
+            if together and (hook.stage is not Stage.PREPARE or hook.primary_only):
                 _ = task.grad_norms
             try:
                 self._call_timed(hook, handler) if sections.listeners else handler(task)

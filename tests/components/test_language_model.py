@@ -69,6 +69,7 @@ def test_the_recipe_matches_a_plain_loop():
     assert incidents() == task.notices == hookreg.check(gpt()) == []
 
 
+@pytest.mark.slow
 def test_the_recipe_resumes_after_a_kill_and_gives_the_same_on_two_ranks():
     two = "DISTRIBUTED.NUM_PROC_PER_NODE=2", "DATA.TRAIN.BATCHSIZE_PER_REPLICA=16"
     run = *SMALL, f"DATA.ROOT={book()}", *two

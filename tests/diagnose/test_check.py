@@ -4,11 +4,13 @@ from pathlib import Path
 import pytest
 import torch
 import torch.nn.functional as F
-from support import assert_identical, make_data, make_net, make_task, write
+from support import assert_identical, make_data, make_net, make_task, not_sharded, write
 from torch import nn
 from torch.utils.data import DataLoader, Dataset, TensorDataset
 
 import hookreg
+
+pytestmark = not_sharded("`hookreg check` builds the model whole")
 
 
 class Net(nn.Module):

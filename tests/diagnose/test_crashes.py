@@ -263,7 +263,7 @@ def test_running_out_of_memory_is_never_run_again():
 
     calls, data = [], Reading(lambda index, x: x.repeat(5) if index == BAD else x)
     overrides = "DATA.TRAIN.BATCHSIZE_PER_REPLICA=1", "HOOKS.CHECK_NAN=false"
-    overrides += ("OPTIMIZER.detect_anomalous_params=false",)
+    overrides += "OPTIMIZER.detect_anomalous_params=false", "DDP.find_unused_parameters=true"
     incident = crash(*overrides, model=Net(run), train_data=data)
     assert (
         "[1, 20]" in incident["message"] and "before it was float32 [1, 4]" in incident["message"]

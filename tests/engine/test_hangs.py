@@ -30,7 +30,7 @@ STALL = "DDP.stall_timeout=0.5"
 
 def until_reported(count=1):
     while len(incidents()) < count:
-        time.sleep(0.02)
+        time.sleep(0.2)  # so that the stack is seldom taken deep inside the line above
 
 
 class Retrying(Dataset):

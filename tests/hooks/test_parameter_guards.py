@@ -1,7 +1,7 @@
 import pytest
 import torch
 from faults import incidents
-from support import assert_identical, hook, make_data, make_net, train
+from support import assert_identical, hook, make_data, make_net, not_sharded, train
 from torch import nn
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
@@ -28,6 +28,7 @@ def drop_at(iteration):
 
 
 @pytest.mark.parametrize("amp", ["fp32", "bf16"])
+@not_sharded("it stops, as under DDP")
 def test_unused_parameters_are_named_once_for_each_set(amp):
     task = train(f"AMP={amp}", model=Wasteful(), hooks=[drop_at(7)])
     first, second = incidents()

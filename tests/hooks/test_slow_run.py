@@ -6,7 +6,7 @@ import pytest
 import torch
 from faults import incidents
 from ranks import on_ranks
-from support import assert_identical, hook, make_data, make_net, train
+from support import assert_identical, hook, make_data, make_net, not_sharded, train
 from torch import nn
 from torch.utils.data import Dataset
 
@@ -54,6 +54,7 @@ class Counting(nn.Module):
 
 
 @pytest.mark.parametrize("is_tensor", [False, True])
+@not_sharded("torch.compile keeps no guards on a sharded module")
 def test_recompiles_are_reported_with_the_guard_that_fails(is_tensor):
     torch.compiler.reset()
     model = Counting(torch.zeros(()) if is_tensor else 0)

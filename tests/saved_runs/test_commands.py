@@ -122,6 +122,7 @@ def test_the_weights_are_those_that_the_best_metric_measured(ok, metric, flag, e
     assert [int(row["class"]) for row in table()] == predicted["outputs"].argmax(1).tolist()
 
 
+@pytest.mark.slow
 def test_several_ranks_predict_each_sample_once_and_test_as_the_run_did(ok):
     ranks = "DISTRIBUTED.NUM_PROC_PER_NODE=2"
     for arguments in (["train", *RUN, ranks], ["test", "run"], ["predict", "run", ranks]):

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch.distributed as dist
 
-from hookreg.core.files import replace_with
+from hookreg.core.files import remove, replace_with
 from hookreg.core.run_folder import RunFolder
 from hookreg.engine.checkpoints import sharded_format
 from hookreg.engine.checkpoints.store import FileStore
@@ -50,5 +50,7 @@ class ShardedStore(FileStore):
                 replace_with(partial, path)
                 self._note_written(path)
         except OSError as error:
+            if self._ranks.is_primary:
+                remove(partial)
             raise self._failure(path, error) from None
         return path

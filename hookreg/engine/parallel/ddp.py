@@ -102,7 +102,8 @@ class DataParallel(Parallelism):
 
         def receive() -> Exchange:
             work.wait()
-            self.task.sections.waiting_at, self._busy_since = 0, time.perf_counter()
+            self.task.sections.waiting_at = 0
+            self._start_clock()
             rows = read_rows()
             if len({row[0] for row in rows} - {SyncPoint.ANY}) > 1:
                 raise OutOfStep([SyncPoint(int(row[0])) for row in rows])
@@ -125,6 +126,9 @@ class DataParallel(Parallelism):
 
     def drop_out(self, flags: Flags, seconds: float) -> list[Flags] | None:
         return None  # the others are somewhere in the host's code
+
+    def _start_clock(self) -> None:
+        self._busy_since = self._busy_since or time.perf_counter()
 
     def _stop_clock(self) -> None:
         if self._busy_since is not None:

@@ -30,6 +30,8 @@ from hookreg.engine.parallel.turns import Turns
 from hookreg.engine.parallel.uneven import with_fillers
 
 _ALIKE = (0, 2, 5)  # in an exchange's row: the sync point, the batches, and those before
+_HAS_FLAGS, _BUSY = 1, 6
+_SLOW, _SLOW_STEPS = 1.2, 2  # times the ranks' mean, and so often, makes a rank worth naming
 _COMPARED_STEPS = 2  # under a host, whose batches begin out of sight
 _RULE = (
     "Every rank must run the same units of a sharded model, in the same order. Call the model on "
@@ -47,6 +49,7 @@ class Sharded(ManagedDataParallel):
         self._turns = Turns(self, self._units)
         self._routes: dict[bool, list[Collective]] = {}  # by whether it trains
         self._route_varies = False
+        self._slow_steps = 0  # in a row, of this rank
         self._walk: Walk | None = None
         self._batches_begun = 0  # of this step
         self._first_iteration: int | None = None
@@ -64,17 +67,21 @@ class Sharded(ManagedDataParallel):
     def _share(self, row: list[float]) -> tuple[Any, Rows]:
         """One sum, however many ranks there are. Only if they differ do they send their rows."""
         size, share_rows = self.task.world_size, super()._share
-        total = torch.tensor([*row, *(row[place] ** 2 for place in _ALIKE)], dtype=torch.float64)
+        is_slow = self._slow_steps >= _SLOW_STEPS
+        squares = (row[place] ** 2 for place in _ALIKE)
+        total = torch.tensor([*row, *squares, is_slow], dtype=torch.float64)
         work = dist.all_reduce(total, group=self._control.group, async_op=True)
 
         def read_rows() -> list[list[float]]:
-            sums = total.tolist()
+            *sums, slow_ranks = total.tolist()
+            if sums[_BUSY]:
+                self._slow_steps = (self._slow_steps + 1) * (
+                    row[_BUSY] > _SLOW * sums[_BUSY] / size
+                )
             squares = zip(_ALIKE, sums[len(row) :], strict=True)
             is_alike = all(sums[place] ** 2 == size * square for place, square in squares)
-            if is_alike and not sums[1] and row[0] != SyncPoint.BEFORE_STEP:
-                return [
-                    [row[place] if place in _ALIKE else sums[place] for place in range(len(row))]
-                ]
+            if is_alike and not (sums[_HAS_FLAGS] or slow_ranks or row[0] == SyncPoint.BEFORE_STEP):
+                return [[x if place in _ALIKE else sums[place] for place, x in enumerate(row)]]
             gathering, rows = share_rows(row)
             gathering.wait()
             return rows()
@@ -93,6 +100,7 @@ class Sharded(ManagedDataParallel):
     def _before_collective(
         self, unit: FsdpUnit, gathers: bool, output: Tensor, given: Tensor, group: Any
     ) -> None:
+        self._stop_clock()
         if self._turns.leader is not None:
             self._turns.before_gathering(unit)
         else:
@@ -184,6 +192,7 @@ class Sharded(ManagedDataParallel):
 
     def _after_gathering(self, unit: FsdpUnit, wait: Callable[[], None]) -> None:
         wait()
+        self._start_clock()
         if unit in self._untagged:
             for shard, whole in unit.parameters():
                 if whole is not None:
@@ -199,9 +208,9 @@ class Sharded(ManagedDataParallel):
                 else:
                     whole.grad = torch.zeros(whole.shape, dtype=whole.dtype, device=whole.device)
         scatter()
+        self._start_clock()
 
     def backward(self, loss: Tensor, step: Step) -> None:
-        self._stop_clock()
         batch = step.last_batch
         if batch is step.batches[0]:
             self._used.clear()

@@ -150,9 +150,9 @@ class CheckNan(Hook):
     def on_exception(self, task: Task, error: BaseException) -> None:
         """Some code raises when it is handed a NaN. The error is kept, and this says why."""
         is_numerical = _NUMERICAL_COMPLAINT.search(str(error))
-        if is_numerical and task.services.step_is_open() and not self._alarmed:
-            if (incident := _diagnose(task)) is not None:
-                task.report(self._with_dump(task, replace(incident, action="stop")))
+        is_news = is_numerical and task.services.step_is_open() and not self._alarmed
+        if is_news and (incident := _diagnose(task)) is not None:
+            task.report(self._with_dump(task, replace(incident, action="stop")))
 
     def _sound(self, task: Task, alarm: Incident) -> None:
         if self._alarmed:

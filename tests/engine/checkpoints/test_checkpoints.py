@@ -97,6 +97,7 @@ def test_a_misspelt_metric_lists_the_names_before_training():
 
 
 def truncate(path):
+    path = next(path.glob("*.distcp"), path)
     path.write_bytes(path.read_bytes()[:1000])
 
 
@@ -117,12 +118,12 @@ def replace_with_other_tensors(path):
 @pytest.mark.parametrize("damage", [truncate, flip_a_weight, empty, replace_with_other_tensors])
 def test_a_corrupt_newest_file_is_reported_and_the_one_before_is_used(damage):
     train()
-    damage(checkpoints()[-1])
+    damage(newest := checkpoints()[-1])
     task = train("OPTIMIZER.num_epochs=3")
     [incident] = lines("run/incidents.jsonl")
     assert (incident["kind"], incident["iteration"]) == ("corrupt_checkpoint", 6)
-    assert "step_000000012.pt" in incident["message"]
-    assert Path("run/checkpoints/step_000000012.pt.corrupt").exists()
+    assert newest.stem == "step_000000012" and newest.name in incident["message"]
+    assert Path(f"{newest}.corrupt").exists()
     assert_identical(task.model, train("OPTIMIZER.num_epochs=3", folder="whole").model)
     assert lines("run/metrics.jsonl") == lines("whole/metrics.jsonl")
     assert len(lines("run/metrics.jsonl.superseded")) == 1
@@ -154,11 +155,11 @@ def test_a_write_that_fails_halfway_loses_nothing():
             resource.setrlimit(resource.RLIMIT_FSIZE, (10_000, limits[1]))
 
     try:
-        with pytest.raises(OSError, match=r"Could not write .*012\.pt.*006\.pt is intact"):
+        with pytest.raises(OSError, match=r"Could not write .*012\b.*006(\.pt)? is intact"):
             train("CHECKPOINT.KEEP_LAST=1", hooks=[hook(on_step=fill_the_disk)])
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
-    assert [path.name for path in Path("run/checkpoints").iterdir()] == ["step_000000006.pt"]
+    assert [path.stem for path in Path("run/checkpoints").iterdir()] == ["step_000000006"]
     assert_identical(train().model, train(folder="whole").model)
 
 

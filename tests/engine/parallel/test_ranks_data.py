@@ -9,7 +9,7 @@ import torch
 import torchmetrics
 from faults import incidents
 from ranks import batches_of, exact_data, exact_net, on_ranks, run_ranks, statuses, stream
-from support import assert_identical, hook, lines, make_data, make_net, train
+from support import assert_identical, gathered, hook, lines, make_data, make_net, not_sharded, train
 from torch import nn
 from torch.nn import functional as F
 from torch.utils.data import DataLoader, TensorDataset
@@ -18,7 +18,7 @@ import hookreg
 
 
 def assert_to_rounding(first, second):
-    torch.testing.assert_close(first, second, rtol=0, atol=1e-13)
+    torch.testing.assert_close(first, gathered(second), rtol=0, atol=1e-13)
 
 
 @pytest.mark.parametrize(("size", "samples", "accumulate"), [(2, 41, 1), (3, 37, 1), (3, 50, 2)])
@@ -232,6 +232,7 @@ def test_the_collectives_that_hooks_use():
     assert alone.all_reduce(torch.tensor(3), "mean") == alone.all_gather(torch.tensor(3)) == 3
 
 
+@not_sharded("sparse gradients are refused")
 def test_frozen_thawed_sparse_and_loss_parameters_all_stay_in_step():
     class Scaled(nn.Module):
         def __init__(self):
@@ -258,6 +259,7 @@ def test_frozen_thawed_sparse_and_loss_parameters_all_stay_in_step():
     assert_to_rounding(first, go(8, "one"))
 
 
+@not_sharded("FSDP gathers each unit")
 def test_what_is_exchanged_in_a_step_does_not_grow_with_hooks_or_parameters():
     def job(_):
         counts = []

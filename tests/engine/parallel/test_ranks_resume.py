@@ -6,7 +6,17 @@ from pathlib import Path
 import pytest
 import torch
 from ranks import batches_of, exact_data, exact_net, on_ranks, run_ranks, statuses, stream
-from support import Augmented, assert_identical, checkpoints, hook, lines, load, make_net, train
+from support import (
+    Augmented,
+    assert_identical,
+    checkpoints,
+    hook,
+    lines,
+    load,
+    make_net,
+    not_sharded,
+    train,
+)
 from torch import nn
 from torch.utils.data import DataLoader
 
@@ -129,12 +139,14 @@ def test_a_users_loader_starts_its_epoch_again_on_another_number_of_ranks():
 
 def test_a_corrupt_file_is_reported_once_and_all_ranks_fall_back():
     on_ranks(2, lambda rank: go(rank, "run"))
-    checkpoints()[-1].write_bytes(b"")
+    newest = checkpoints()[-1]
+    (newest / "state.pt" if newest.is_dir() else newest).write_bytes(b"")
     for resumed, whole in on_ranks(2, lambda rank: (go(rank, "run"), go(rank, "whole"))):
         assert_identical(resumed, whole)
     assert [line["kind"] for line in lines("run/incidents.jsonl")] == ["corrupt_checkpoint"]
 
 
+@not_sharded("it is about DDP's wrapper")
 def test_compiled_and_wrapped_models_save_plain_names_and_load_eagerly():
     def job(_):
         task = train("MODEL.COMPILE={backend:eager}", "OPTIMIZER.num_epochs=3", hooks=[watch])

@@ -11,12 +11,15 @@ import torch
 from faults import MARK, faulty_net, incidents, marked_data
 from ranks import batches_of, exact_net, on_ranks, run_ranks, statuses, stream
 from support import (
+    SHARDED,
     assert_identical,
     checkpoints,
+    gathered,
     hook,
     load,
     make_data,
     make_net,
+    not_sharded,
     saved_iterations,
     train,
 )
@@ -30,6 +33,10 @@ from hookreg import Incident
 
 def bad_on_rank_1(rank, sample, value=MARK):
     return DataLoader(marked_data(*[sample] * rank, value=value), 4)
+
+
+def on_gradient(layer, function):
+    layer.register_forward_hook(lambda _, __, output: output.register_hook(function) and None)
 
 
 def places():
@@ -99,9 +106,7 @@ def test_a_nan_in_one_ranks_test_data_stops_all():
 def test_an_overflow_on_one_rank_lowers_the_scale_on_all():
     def job(rank):
         net, steps = make_net(), iter(range(100))
-        net[4].weight.register_hook(
-            lambda g: g * (math.inf if (next(steps), rank) == (3, 1) else 1)
-        )
+        on_gradient(net[4], lambda g: g * (math.inf if (next(steps), rank) == (3, 1) else 1))
         task = train("AMP=fp16", "+AMP.loss_scale.init_scale=64", model=net)
         return task.loss_scale, task.updates, task.model.state_dict()
 
@@ -134,9 +139,9 @@ def test_a_hooks_skip_on_one_rank_is_for_all(event):
 
 
 def test_an_undeclared_skip_after_the_reduction_is_an_error_that_says_what_to_declare():
-    results = run_ranks(
-        2, lambda _: train(train_data=make_data(80), hooks=[on_rank_1("on_backward", skip)])
-    )
+    parts = {"train_data": make_data(80), "hooks": [on_rank_1("on_backward", skip)]}
+    # Under FSDP the others wait in the next forward pass, where only the watchdog finds them.
+    results = run_ranks(2, lambda _: train(*[STALL] * bool(SHARDED), **parts))
     assert all(statuses(results))
     assert "rank_local = True" in incidents()[0]["message"] and not checkpoints()
 
@@ -210,7 +215,7 @@ def test_with_find_unused_parameters_it_warns_and_trains_on():
         untouched = net.never.weight.clone()
         parts = {"model": net, "train_data": stream(batches_of(rank, 10 + rank))}
         train("DDP=find_unused", hooks=[hook(on_step=drop_on_rank_1)], **parts)
-        assert rank or torch.equal(net.never.weight, untouched)  # no weight decay on it
+        assert torch.equal(gathered(net.never.weight), untouched) or rank  # no weight decay on it
         return net.state_dict()
 
     assert_identical(*on_ranks(2, job))
@@ -232,6 +237,7 @@ def test_a_parameter_that_only_the_last_batch_of_a_step_leaves_out_is_no_fault()
     assert incidents() == []
 
 
+@not_sharded("no two ranks hold the same rows")
 def test_replicas_that_drift_apart_are_caught_and_not_saved():
     def nudge(task):
         if (task.rank, task.iteration) == (2, 4):
@@ -283,7 +289,7 @@ def sleepy_batches(rank):
 
 def sleepy_backward(rank):
     net, calls = exact_net(), iter(range(100))
-    net[4].weight.register_hook(lambda _: sleep() if (rank, next(calls)) == (1, 3) else None)
+    on_gradient(net[4], lambda _: sleep() if (rank, next(calls)) == (1, 3) else None)
     return net
 
 

@@ -2,6 +2,7 @@
 
 import os
 import signal
+from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -12,6 +13,7 @@ from support import (
     ROOT,
     assert_identical,
     composed,
+    gathered,
     hook,
     lines,
     load,
@@ -26,7 +28,6 @@ from torch.distributed.fsdp import fully_shard
 from torch.utils.data import DataLoader
 
 import hookreg
-from hookreg.core.shards import is_shard
 
 FULL, SKIP, NAN = "FSDP=full", "HOOKS.NAN.ACTION=skip", float("nan")
 ADAMW = "OPTIMIZER=adamw", "OPTIMIZER.lr=0.01"
@@ -37,7 +38,7 @@ GPT = (
 
 
 def whole(model):
-    return {n: x.full_tensor() if is_shard(x) else x for n, x in model.state_dict().items()}
+    return gathered(dict(model.state_dict()))
 
 
 def assert_close(found, expected, tolerance=1e-5):
@@ -66,8 +67,8 @@ def size(ranks):
     ("ranks", "more"),
     [
         (2, [FULL]),
-        (3, [FULL, "MODEL.ACTIVATION_CHECKPOINTING=true"]),
-        (4, ["FSDP=hybrid", "FSDP.shard_size=2"]),
+        pytest.param(3, [FULL, "MODEL.ACTIVATION_CHECKPOINTING=true"], marks=pytest.mark.slow),
+        pytest.param(4, ["FSDP=hybrid", "FSDP.shard_size=2"], marks=pytest.mark.slow),
     ],
 )
 def test_the_gpt_recipe_matches_one_process(ranks, more):
@@ -262,6 +263,7 @@ def test_a_resume_is_exact_and_passes_over_a_corrupt_checkpoint():
     assert lines("run/metrics.jsonl") == lines("whole/metrics.jsonl")
 
 
+@pytest.mark.slow
 def test_a_run_moves_between_sharded_ddp_and_one_process():
     def run(ranks, until, *more, folder="run"):
         overrides = *ADAMW, size(ranks), "HOOKS=[ema]", "OPTIMIZER.num_epochs=3", *more
@@ -421,3 +423,52 @@ def test_recomputing_activations_changes_no_weight_and_no_statistic():
         train(model=net(block), folder="plain").model,
     )
     assert len(calls) == 24
+
+
+def test_a_steps_own_messages_are_sums_whatever_the_number_of_ranks():
+    def job(rank):
+        profiler = torch.profiler.profile(acc_events=True)
+        window = hook(
+            on_step=lambda t: {1: profiler.start, 2: profiler.stop}.get(t.iteration, int)()
+        )
+        train(
+            FULL,
+            "OPTIMIZER.max_iterations=3",
+            model=net(),
+            train_data=make_data(80),
+            hooks=[window],
+        )
+        return Counter(x.name[6:] for x in profiler.events() if x.name.startswith("c10d::"))
+
+    # FSDP gathers the root once and each block twice. hookreg sums flags, norms and alarms.
+    assert on_ranks(2, job)[0] == {
+        "_allgather_base_": 7,
+        "_reduce_scatter_base_": 4,
+        "allreduce_": 3,
+    }
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize("more", ["AMP=bf16", "MODEL.COMPILE={backend:eager}"])
+def test_autocast_and_compiling_give_the_weights_of_ddp(more):
+    def run(folder, *strategy):
+        return whole(train(more, *strategy, model=net(), folder=folder).base_model)
+
+    assert_close(*on_ranks(2, lambda rank: (run("run", FULL), run("ddp")))[0], 1e-6)
+
+
+def test_tied_weights_stay_tied_through_a_resume():
+    def run(folder, *more, hooks=()):
+        model = net()
+        model[3].linear.weight = model[1].linear.weight
+        return whole(train(*more, model=model, folder=folder, hooks=hooks).model)
+
+    def job(rank):
+        run("run", FULL, hooks=[stop_at(2)])
+        return run("run", FULL), run("ddp")
+
+    found, expected = on_ranks(2, job)[0]
+    (
+        assert_close(found, expected),
+        assert_identical(found["1.linear.weight"], found["3.linear.weight"]),
+    )
