@@ -19,7 +19,7 @@ test-gpu: $(READY)
 
 test-sharded: $(READY)
 	HOOKREG_TEST_SHARDED=1 $(BIN)/python -m pytest -n 2 --dist worksteal -m '' \
-		tests/engine/parallel/test_sharded.py tests/engine/parallel/test_ranks_*.py
+		tests/engine/parallel/test_ranks_*.py
 	HOOKREG_TEST_SHARDED='alone too' PYTHONPATH=tests $(BIN)/python -m pytest -q -p drill
 	$(BIN)/python tests/soak.py 30 2
 

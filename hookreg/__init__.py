@@ -19,6 +19,7 @@ from hookreg.core.registry import (
 )
 from hookreg.core.task import Task
 from hookreg.integrations.attach import attach
+from hookreg.integrations.watching.watch import watch
 
 __all__ = [
     "ConfigError",
@@ -41,6 +42,7 @@ __all__ = [
     "register_optimizer",
     "replay",
     "run",
+    "watch",
 ]
 
 # On import, so that a user's own @hydra.main finds hookreg's groups.

@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from functools import partial
 from importlib.metadata import version
+from itertools import takewhile
 from pathlib import Path
 from typing import NoReturn
 
@@ -32,6 +33,7 @@ from hookreg.core.hook import names_by_event
 from hookreg.core.log import as_plain_text
 from hookreg.engine import launches
 from hookreg.engine.parallel.group import DistributedConfig, world_size
+from hookreg.integrations.watching.script import watch_script
 from hookreg.launcher import RanksEnded, launch_ranks
 from hookreg.report.comparison import Comparison, runs_in
 from hookreg.saved_runs import predicting, testing
@@ -43,6 +45,8 @@ USAGE = """\
 usage: hookreg COMMAND [ARGUMENTS]
 
   train [OVERRIDES]            Train, or resume CHECKPOINT.DIR. --help lists the config groups.
+  watch [OVERRIDES] SCRIPT.py [ARGUMENTS]
+                               Run any PyTorch script, unchanged, under the guards.
   check [OVERRIDES]            Probe the model, loss and data for faults. Exit 3 if it finds any.
   test RUN_DIR [OVERRIDES]     Evaluate a run's best weights, or else its last.
   predict RUN_DIR [OVERRIDES]  Write the outputs for each test sample there.
@@ -52,6 +56,7 @@ usage: hookreg COMMAND [ARGUMENTS]
   hooks [OVERRIDES]            Print the hooks in firing order, and why each is on or off.
   --version
 """
+WATCH_USAGE = "hookreg watch [OVERRIDES] SCRIPT.py [ARGUMENTS]"
 
 
 def main(argv: Sequence[str] | None = None) -> NoReturn:
@@ -60,7 +65,7 @@ def main(argv: Sequence[str] | None = None) -> NoReturn:
         # The process is ours. Searching all of torch for garbage takes a second, also at exit.
         gc.freeze()
     # As under `python -m hookreg`, modules in the working folder can be imported.
-    if str(Path.cwd()) not in sys.path:
+    if command != "watch" and str(Path.cwd()) not in sys.path:
         sys.path.append(str(Path.cwd()))
     with _ending_cleanly(), launches.recording(["hookreg", command, *arguments]):
         if command in ("-h", "--help"):
@@ -123,6 +128,17 @@ def run_as_rank(config_file: str, command: Sequence[str]) -> None:
 def check_task(cfg: DictConfig) -> None:
     if check(build_task(cfg)):
         sys.exit(3)
+
+
+def watch(arguments: Sequence[str]) -> None:
+    count = len(list(takewhile(lambda x: "=" in x and not Path(x).is_file(), arguments)))
+    script, *rest = arguments[count:] or [""]
+    if script in ("-h", "--help"):
+        print(f"usage: {WATCH_USAGE}")
+    elif not script or script.startswith("-"):
+        raise ConfigError(f"watch needs a Python file: {WATCH_USAGE}")
+    else:
+        watch_script(arguments[:count], script, rest)
 
 
 def print_hooks(cfg: DictConfig) -> None:
@@ -260,6 +276,7 @@ def _as_hydra_process(arguments: Sequence[str]) -> Iterator[None]:
 
 COMMANDS: dict[str, Callable[[Sequence[str]], None]] = {
     "train": lambda arguments: under_hydra(train, arguments),
+    "watch": watch,
     "check": lambda arguments: under_hydra(check_task, arguments),
     "hooks": lambda arguments: under_hydra(print_hooks, arguments),
     "test": partial(use_saved_run, "test"),

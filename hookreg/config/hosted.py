@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
+from itertools import chain
 from typing import Any
 
-from omegaconf import DictConfig
+import torch
+from omegaconf import DictConfig, OmegaConf
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
@@ -18,22 +20,56 @@ from hookreg.config.optimization import as_one
 from hookreg.config.settings import read_settings
 from hookreg.config.sharding import check_sharded
 from hookreg.config.validation import validate
+from hookreg.core import rng
 from hookreg.core.collectives import Collectives
 from hookreg.core.errors import ConfigError
 from hookreg.core.hook import Hook
 from hookreg.core.modules import unwrap
 from hookreg.core.schedulers import plateaus
+from hookreg.core.settings import Host
 from hookreg.core.shards import is_sharded
 from hookreg.core.splits import Splits
-from hookreg.core.state.optimization import Optimization, OptimizerConfig
-from hookreg.core.task import Task
+from hookreg.core.state.optimization import (
+    AmpConfig,
+    HostsOptimization,
+    Optimization,
+    OptimizerConfig,
+)
 from hookreg.diagnose.hosted import HostedTask
 from hookreg.engine.checkpoints.store import CheckpointConfig
+from hookreg.engine.dispatch import check_supplied
 from hookreg.engine.parallel.group import default_collectives, world_size
 
 
 def as_config(overrides: Sequence[str] | DictConfig) -> DictConfig:
     return overrides if isinstance(overrides, DictConfig) else compose(overrides)
+
+
+def onlooker_config(
+    overrides: Sequence[str] | DictConfig, host: Host, hooks: Iterable[Hook]
+) -> DictConfig:
+    """For a host that updates by itself. What it cannot do is refused now, and not in its loop."""
+    if not isinstance(overrides, DictConfig | str):
+        # Looking for a GPU would fix CUDA_VISIBLE_DEVICES before a script has set it.
+        overrides = ["MACHINE.DEVICE=cpu", *overrides]
+    cfg = as_config(overrides).copy()
+    OmegaConf.set_struct(cfg, False)
+    cfg.MACHINE.DEVICE = "auto"
+    leave_checkpoints_to_host(cfg)
+    config = validate(cfg, device=rng.CPU)
+    if config[AmpConfig].autocast_dtype or config[OptimizerConfig].accumulate_steps > 1:
+        raise ConfigError(
+            f"Under {host.name}, precision and accumulation are the loop's own. Leave out AMP and "
+            "OPTIMIZER.accumulate_steps."
+        )
+    for hook in with_passed(build_hooks(config), hooks, config.tree["HOOKS"]):
+        check_supplied(hook, host)
+    return cfg
+
+
+def leave_checkpoints_to_host(cfg: DictConfig) -> None:
+    """Unless the user asks for hookreg's too."""
+    cfg.HOOKS.setdefault("checkpoint", cfg.CHECKPOINT.CHECKPOINT_ITER_FREQUENCY > 0)
 
 
 def hosted_task(
@@ -44,22 +80,26 @@ def hosted_task(
     *,
     scheduler: Any = None,
     hooks: Iterable[Hook] = (),
-) -> tuple[Task, list[Hook]]:
-    """Nothing is built, moved or seeded."""
-    host = task_class.host.name
+    ranks: Collectives | None = None,
+) -> tuple[HostedTask, list[Hook]]:
+    """Nothing is built, moved or seeded. By default, `ranks` are all of the job's."""
+    host = task_class.host
     check_given(model, None, optimizer)
     optimizer, scheduler = as_one(optimizer, scheduler)
     if not (isinstance(model, nn.Module) and isinstance(optimizer, Optimizer)):
-        raise ConfigError(f"{host} takes an nn.Module, and then its torch optimizer.")
+        raise ConfigError(f"{host.name} takes an nn.Module, and then its torch optimizer.")
     if plateaus(scheduler):
         raise ConfigError("ReduceLROnPlateau follows a metric of yours. Step it in your loop.")
     is_replicated = any(isinstance(part, DistributedDataParallel) for part in model.modules())
-    if world_size() > 1 and not (is_replicated or is_sharded(model)):
+    if ranks is None and world_size() > 1 and not (is_replicated or is_sharded(model)):
         raise ConfigError(
             "In a job of several ranks, give the DistributedDataParallel wrapper, or a model that "
             "fully_shard has sharded."
         )
-    device = next(model.parameters(), optimizer.param_groups[0]["params"][0]).device
+    optimized = (parameter for group in optimizer.param_groups for parameter in group["params"])
+    device = next(chain(model.parameters(), optimized), torch.empty(0)).device
+    if ranks is None:
+        ranks = default_collectives(device, None) if world_size() > 1 else Collectives()
     config = validate(cfg, device=device)
     if is_sharded(model):
         check_sharded(
@@ -68,7 +108,8 @@ def hosted_task(
     configured = build_hooks(config)
     settings = OptimizerConfig()  # its keys are the loop's business
     given = ["model", "loss", "optimizer", "train_data", "a training loader"]
-    optimization = Optimization(settings, optimizer, scheduler, switches_modes=False)
+    kind = HostsOptimization if host.updates_itself else Optimization
+    optimization = kind(settings, optimizer, scheduler, switches_modes=False)
     task = task_class(
         model=model,
         base_model=unwrap(model),
@@ -77,11 +118,11 @@ def hosted_task(
         meters={},
         splits=Splits(),
         device=device,
-        settings=read_settings(config, untrained=False, host=task_class.host),
+        settings=read_settings(config, untrained=False, host=host),
         config=config.tree,
         hooks=configured,
-        dist=default_collectives(device, None) if world_size() > 1 else Collectives(),
-        built={"given": ["model"], "sizes": {}, "host": host},
+        dist=ranks,
+        built={"given": ["model"], "sizes": {}, "host": host.name},
         notices=[
             *config.notices,
             *inactive_keys(config, given, device, Splits(), optimization, task_class, host),

@@ -20,7 +20,7 @@ from hookreg.core import schedulers
 from hookreg.core.hook import switches_of
 from hookreg.core.keys import leaves
 from hookreg.core.registry import REGISTERED
-from hookreg.core.settings import RunConfig
+from hookreg.core.settings import Host, RunConfig
 from hookreg.core.splits import ROLES, Splits
 from hookreg.core.state.optimization import Optimization, OptimizerConfig
 from hookreg.core.task import Task
@@ -48,7 +48,7 @@ def inactive_keys(
     splits: Splits,
     optimization: Optimization,
     task_class: type[Task],
-    host: str | None = None,
+    host: Host | None = None,
 ) -> list[str]:
     """`given` names the arguments of `build_task` that took the config's place."""
     changed = [key for key, (x, _) in changed_keys(config.tree).items() if x not in (None, {})]
@@ -62,7 +62,7 @@ def inactive_keys(
     ]
     if host is not None:
         reasons.insert(
-            0, (_the_hosts_business(config), f"under {host} that is the loop's business")
+            0, (_the_hosts_business(config, host), f"under {host.name} that is the loop's business")
         )
     for prefixes, why in reasons:
         keys = [key for key in changed if any(f"{key}.".startswith(f"{p}.") for p in prefixes)]
@@ -72,7 +72,7 @@ def inactive_keys(
     return notices
 
 
-def _the_hosts_business(config: Config) -> list[str]:
+def _the_hosts_business(config: Config, host: Host) -> list[str]:
     ours = (
         "accumulate_steps",
         "max_iterations",
@@ -86,7 +86,8 @@ def _the_hosts_business(config: Config) -> list[str]:
         "MODEL.ACTIVATION_CHECKPOINTING",
         *("TEST_ONLY", "TEST_MODEL", "TEST_EVERY_NUM_EPOCH", "TEST_EVERY_NUM_ITERS"),
         *("DDP.uneven_inputs", "DDP.skew_threshold", "DDP.find_unused_parameters"),
-        *("DDP.stall_timeout", "CHECKPOINT.INIT_FROM"),
+        *["DDP.stall_timeout"] * (not host.watches_stalls),
+        "CHECKPOINT.INIT_FROM",
     ]
 
 

@@ -102,7 +102,7 @@ class BufferSnapshot:
                 tensor.resize_as_(copy)
             # An expanded constant cannot be written to, and so has not been.
             if tensor.layout != torch.strided or 0 not in tensor.stride():
-                tensor.copy_(copy)
+                tensor.data.copy_(copy)  # a backward pass that is still to come must not notice
         for (owner, name), bound in zip(self._slots, self._bound, strict=True):
             if name in owner:
                 owner[name] = bound

@@ -57,8 +57,8 @@ def _step_directly(optimizer: Optimizer, is_sharded: bool) -> bool:
                 return False
             gradients.append(gradient)
             momenta.append(own["momentum_buffer"])
-        tensors = parameters, gradients, momenta
-        work.append((group, list(map(shards.locals_of, tensors)) if is_sharded else tensors))
+        lists = parameters, gradients, momenta
+        work.append((group, list(map(shards.locals_of, lists)) if is_sharded else lists))
     with torch.set_grad_enabled(False):
         for group, tensors in work:
             torch_internals.fused_sgd_(

@@ -27,7 +27,7 @@ class RunFolder:
         self._identity: dict[str, os.stat_result] = {}  # of the folder and of its lock
         self._descriptor = -1  # of the folder
         try:
-            self._take((path or _new_folder(Path("outputs", _timestamp()))).absolute())
+            self._take((path or new_default_folder(Path())).absolute())
         except BlockingIOError:
             raise ConfigError(
                 f"Another process is using the run folder {path}. Wait for it to end, or choose "
@@ -95,8 +95,8 @@ class RunFolder:
         self._on_loss("its folder is gone")
 
 
-def _timestamp() -> str:
-    return f"{datetime.now():%Y-%m-%d_%H-%M-%S}"
+def new_default_folder(parent: Path) -> Path:
+    return _new_folder(parent / "outputs" / f"{datetime.now():%Y-%m-%d_%H-%M-%S}")
 
 
 def _new_folder(wanted: Path) -> Path:

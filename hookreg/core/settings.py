@@ -38,13 +38,16 @@ class Host:
     name: str
     # It has the data, the test phases and the terminal, drives DDP, and can roll back and resume.
     owns_run: bool = False
+    # It runs the backward pass and steps the optimizer itself, and the engine only looks on.
+    updates_itself: bool = False
+    watches_stalls: bool = False
     # Events that it cannot fire, each with the reason.
     missing_events: Mapping[str, str] = field(default_factory=dict)
     # What its users call the parts of a step that it cannot tell apart.
     stage_names: Mapping[str, str] = field(default_factory=dict)
 
 
-RUNNER = Host("hookreg.run", owns_run=True)
+RUNNER = Host("hookreg.run", owns_run=True, watches_stalls=True)
 
 
 @dataclass(frozen=True)

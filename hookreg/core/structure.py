@@ -7,7 +7,7 @@ with a module, as pruning, parametrizing and quantizing all do, and only then is
 from __future__ import annotations
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 
 import torch
 from torch import Tensor, nn
@@ -31,15 +31,25 @@ def _count_buffer(module: nn.Module, name: str, value: Tensor | None) -> None:
         _count(module, name, value)
 
 
+_watchers = 0
+_hooks = ExitStack()
+
+
 @contextmanager
 def watching_registrations() -> Iterator[None]:
     """For the length of a run. Outside it, a `Structure` notices only lazy layers."""
-    with (
-        torch_module.register_module_module_registration_hook(_count),
-        torch_module.register_module_parameter_registration_hook(_count),
-        torch_module.register_module_buffer_registration_hook(_count_buffer),
-    ):
+    global _watchers
+    if not _watchers:
+        _hooks.enter_context(torch_module.register_module_module_registration_hook(_count))
+        _hooks.enter_context(torch_module.register_module_parameter_registration_hook(_count))
+        _hooks.enter_context(torch_module.register_module_buffer_registration_hook(_count_buffer))
+    _watchers += 1
+    try:
         yield
+    finally:
+        _watchers -= 1
+        if not _watchers:
+            _hooks.close()
 
 
 class Structure:

@@ -257,6 +257,10 @@ class Task:
         """Where the loss cannot be run again: what it has sent back to the model's outputs."""
         return []
 
+    def trace_further(self, incident: Incident) -> Incident:
+        """For a NaN that has come from outside the model: its source, if the host knows more."""
+        return incident
+
     def update_meters(self, meters: Mapping[str, Meter], output: Any, target: Any) -> None:
         step = self.run_state.step
         if step.is_open and not step.last_batch.weight:  # it has nothing to measure

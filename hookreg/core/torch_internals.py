@@ -7,9 +7,12 @@ from __future__ import annotations
 
 import signal
 import sys
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections import UserDict
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from functools import partial
+from threading import get_ident
+from types import FrameType
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -76,7 +79,18 @@ local_batch_norm = nn.modules.batchnorm._BatchNorm.forward
 
 def buffer_dict(module: nn.Module) -> dict[str, Tensor | None]:
     """The module's own, so a write rebinds the buffer. It includes those that are None."""
-    return module._buffers
+    buffers: Any = module._buffers
+    return buffers if isinstance(buffers, dict) else _ScriptedBuffers(buffers)  # type: ignore[return-value]
+
+
+class _ScriptedBuffers(UserDict[str, Tensor | None]):
+    """What a scripted module has in place of a dict lacks `get`."""
+
+    def __init__(self, buffers: Any) -> None:
+        self.data = buffers
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.data.keys())
 
 
 def parameter_dict(module: nn.Module) -> dict[str, nn.Parameter | None]:
@@ -92,6 +106,12 @@ def pruned_names(module: nn.Module) -> list[str]:
 
 def forward_hook_dicts(module: nn.Module) -> tuple[dict[int, Any], dict[int, Any]]:
     return module._forward_pre_hooks, module._forward_hooks
+
+
+def call_keywords(frame: FrameType) -> dict[str, Any]:
+    """From the frame that runs a module's hooks. A global pre-hook is not given them."""
+    keywords: dict[str, Any] = frame.f_locals["kwargs"]
+    return keywords
 
 
 def state_dict_metadata(state: Mapping[str, Any]) -> dict[str, Any]:
@@ -120,6 +140,7 @@ def step_hooks(optimizer: Optimizer) -> list[Callable[..., Any]]:
 # Autograd, which numbers its nodes as the forward pass makes them.
 
 running_node = torch._C._current_autograd_node
+BACKWARD, _GRAD = torch.autograd.backward.__code__, torch.autograd.grad.__code__
 
 
 def node_number(node: Any) -> int:
@@ -148,6 +169,32 @@ def call_after_backward(callback: Callable[[], None]) -> None:
     torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 
+def backward_pass_id() -> int | None:
+    """Of the one that this thread is running, if any."""
+    number = torch._C._current_graph_task_id()
+    return None if number == -1 else number
+
+
+def backward_roots(thread: int) -> Sequence[Tensor] | None:
+    """What the thread has called `backward` on. None if it is in `autograd.grad`, or in neither."""
+    # On a device, hooks run in autograd's own thread.
+    frame: Any = sys._getframe() if thread == get_ident() else sys._current_frames().get(thread)
+    while frame is not None and frame.f_code is not _GRAD:
+        if frame.f_code is BACKWARD:
+            return tuple(x for x in frame.f_locals["tensors"] if isinstance(x, Tensor))
+        frame = frame.f_back
+    return None
+
+
+def is_transforming() -> bool:
+    """Whether a model that is called now is being traced, and not simply run."""
+    return (
+        torch._C._are_functorch_transforms_active()
+        or torch._C._get_tracing_state() is not None
+        or (torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing())
+    )
+
+
 def recompile_reasons() -> Mapping[Any, Sequence[Any]]:
     """The guard that failed at each of torch.compile's recompilations, by the function's code."""
     return getattr(sys.modules.get("torch._dynamo.utils"), "guard_failures", {})
@@ -170,7 +217,7 @@ def abort_process_groups() -> None:
 
 def default_store() -> Any:
     """On a connection of its own where torch can, because a thread holds one while it waits."""
-    store = dist.distributed_c10d._get_default_store()
+    store: Any = dist.distributed_c10d._get_default_store()
     try:
         return store.clone()
     except (AttributeError, RuntimeError):
@@ -197,6 +244,11 @@ def forward_signals(launch_config: Any, wanted: Collection[signal.Signals]) -> l
 
 def broadcast_coalesced(tensors: list[Tensor], source: int, group: Any) -> None:
     dist._broadcast_coalesced(group, tensors, 256 << 20, source)
+
+
+def allows_uneven_inputs(ddp: DistributedDataParallel) -> bool:
+    """Whether it is inside `join`."""
+    return bool(ddp._join_config.enable)
 
 
 class Reducer:
@@ -286,7 +338,7 @@ class FsdpUnit:
         found: dict[Any, str] = {}
         for name, module in model.named_modules():
             if hasattr(module, "_get_fsdp_state"):
-                state: Any = module._get_fsdp_state()  # type: ignore[operator]
+                state: Any = module._get_fsdp_state()
                 groups = getattr(state, "_fsdp_param_groups", None)
                 for group in filter(None, [state._fsdp_param_group] if groups is None else groups):
                     found.setdefault(group, name)

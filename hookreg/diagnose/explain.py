@@ -70,7 +70,7 @@ class _Inquiry:
         sample = fresh_sample(task, batch)
         provenance.declare_batch(batch, sample, task.named_inputs(sample))
 
-        self.places.in_loss = False
+        self.places.in_loss = not task.can_rerun_loss  # then no other code runs beside modules
         try:
             with provenance:
                 output = run_forward(task, sample)
@@ -122,7 +122,11 @@ class _Inquiry:
             for name, parameter in task.trained_parameters
             if parameter.grad is not None and health(parameter.grad) is not Health.FINITE
         }
-        first = min(origins.values(), key=lambda origin: origin.order, default=None)
+        # A module that is called by itself may pass the fault on, and keep its own gradients sound.
+        passed_on = (x.grad for _, x in task.named_inputs(sample) if origins and x.is_leaf)
+        broken = [x for x in passed_on if x is not None and health(x) is not Health.FINITE]
+        suspects = [*origins.values(), *map(provenance.origin, broken)]
+        first = min(suspects, key=lambda origin: origin.order, default=None)
         if first is not None and first.place.in_loss and not task.can_rerun_loss:
             first.rows, _ = self._rows_with_bad_loss(output, sample)
         return None if first is None else Finding("gradient", first, batch, list(origins))

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import copy
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -13,8 +14,12 @@ from torch import Tensor
 
 from hookreg.core import rng
 from hookreg.core.batch import named_tensors
+from hookreg.core.finite import Health, health
+from hookreg.core.incident import Incident
+from hookreg.core.modules import named_modules
 from hookreg.core.settings import Host
 from hookreg.core.task import Task
+from hookreg.core.torch_internals import tree_map_only
 
 
 class HostedTask(Task):
@@ -43,47 +48,100 @@ class RecordedTask(HostedTask):
 
     def forward(self, batch: Any) -> Any:
         if not batch["calls"]:
-            raise RuntimeError("the loop did not call the attached model itself, as model(...)")
-        outputs = []
+            raise RuntimeError("the loop did not call the model itself, as model(...)")
+        outputs = _Outputs()
         for call in batch["calls"]:
             rng.set_state(call["random"], self.device)
-            dtype = call["autocast"]
+            name, dtype = call.get("module"), call["autocast"]
+            module = named_modules(self.base_model)[name] if name else self.model
+            # A leaf that requires a gradient cannot be written to.
+            args, kwargs = tree_map_only(Tensor, _writable, (call["args"], call["kwargs"]))
             with torch.autocast(self.device.type, dtype, dtype is not None, cache_enabled=False):
-                outputs.append(self.model(*call["args"], **call["kwargs"]))
+                outputs.append(module(*args, **kwargs))
+            tensors = [tensor for _, tensor in named_tensors(outputs[-1])]
+            # Later calls were given this fault in their recorded inputs, and would take the blame.
+            if len(batch["calls"]) > 1 and Health.BROKEN in map(health, tensors):
+                break
+            # Here, so that autograd goes through the calls last to first, as it did in the loop.
+            outputs.losses.append(_stand_in(tensors, call["gradients"] or ()))
         return outputs
 
     def compute_loss(self, output: Any, batch: Any) -> Tensor:
-        pairs = [
-            (tensor, gradient)
-            for call, own in zip(batch["calls"], output, strict=True)
-            for (_, tensor), gradient in zip(named_tensors(own), call["gradients"], strict=True)
-            if gradient is not None and tensor.requires_grad
-        ]
-        gradients = [gradient for _, gradient in pairs]
-        stand_in: Any = _UsersLoss
-        loss: Tensor = stand_in.apply(batch["loss"], gradients, *(x for x, _ in pairs))
+        loss: Tensor = sum(output.losses, batch["loss"].detach().clone())
         return loss
 
     def named_inputs(self, batch: Any) -> Iterator[tuple[str, Tensor]]:
         for number, call in enumerate(batch["calls"]):
-            suffix = f" of call {number}" if len(batch["calls"]) > 1 else ""
+            which = call.get("module") or f"call {number}"
+            suffix = f" of {which}" if len(batch["calls"]) > 1 else ""
             args = call["args"][0] if len(call["args"]) == 1 else call["args"]
             for name, tensor in [*named_tensors(args, "input"), *named_tensors(call["kwargs"])]:
                 yield name.removeprefix("['").replace("']", "", name[0] == "[") + suffix, tensor
 
     def loss_gradients(self, batch: Any) -> list[Tensor]:
-        return [x for call in batch["calls"] for x in call["gradients"] if x is not None]
+        return [x for call in batch["calls"] for x in call["gradients"] or () if x is not None]
 
 
-class _UsersLoss(torch.autograd.Function):
+class _Outputs(list[Any]):
+    def __init__(self) -> None:
+        self.losses: list[Tensor] = []
+
+
+def _writable(tensor: Tensor) -> Tensor:
+    return tensor.clone() if tensor.requires_grad else tensor
+
+
+def _stand_in(outputs: Sequence[Tensor], gradients: Sequence[Tensor | None]) -> Tensor:
+    """A loss of 0, whose backward pass gives the outputs these gradients."""
+    pairs = zip(outputs, gradients, strict=False)
+    reached = [(output, x) for output, x in pairs if x is not None and output.requires_grad]
+    function: Any = _GivenGradients
+    loss: Tensor = function.apply([x for _, x in reached], *(output for output, _ in reached))
+    return loss
+
+
+class _GivenGradients(torch.autograd.Function):
     @staticmethod
-    def forward(context: Any, loss: Tensor, gradients: list[Tensor], *_outputs: Tensor) -> Tensor:
+    def forward(context: Any, gradients: list[Tensor], *_outputs: Tensor) -> Tensor:
         context.gradients = gradients
-        return loss.clone()
+        return torch.zeros(())
 
     @staticmethod
     def backward(context: Any, _: Tensor) -> tuple[Tensor | None, ...]:
-        return None, None, *(gradient.clone() for gradient in context.gradients)
+        return None, *(gradient.clone() for gradient in context.gradients)
+
+
+class WatchedTask(RecordedTask):
+    host = replace(
+        RecordedTask.host,
+        name="watch",
+        updates_itself=True,
+        watches_stalls=True,
+        stage_names={"loss": "the script, after the model", "loop": "the script"},
+    )
+    # Explains a NaN in a recent call that is not among this step's, such as another model's.
+    explain_other_calls: Callable[[], Incident | None] | None = None
+
+    def trace_further(self, incident: Incident) -> Incident:
+        if incident.module is not None:
+            return incident
+        if self.explain_other_calls and (source := self.explain_other_calls()):
+            return source
+        inputs = (x for batch in self.step_batches for x in self.named_inputs(batch.sample))
+        if (key := incident.details.get("key")) in {n for n, x in inputs if x.requires_grad}:
+            incident.message = (
+                f"the {key} is not finite.\nThe script computed it between two calls of modules, "
+                "in code that is not run again."
+            )
+        return incident
+
+
+class TrainerTask(WatchedTask):
+    host = Host(
+        "Trainer",
+        updates_itself=True,
+        stage_names={"loss": "training_step, after the model", "loop": "the Trainer"},
+    )
 
 
 class LightningTask(HostedTask):
@@ -128,4 +186,6 @@ def _unrecorded(module: Any) -> Iterator[None]:
             vars(part).update(attributes)
 
 
-HOSTED_TASKS: dict[str, type[HostedTask]] = {t.host.name: t for t in (RecordedTask, LightningTask)}
+HOSTED_TASKS: dict[str, type[HostedTask]] = {
+    task.host.name: task for task in (RecordedTask, WatchedTask, TrainerTask, LightningTask)
+}

@@ -10,10 +10,34 @@ from hookreg.core.finite import Health, health
 from hookreg.core.incident import Incident
 from hookreg.core.modules import named_modules
 from hookreg.core.task import Task
-from hookreg.diagnose.explain import Finding
+from hookreg.diagnose.explain import Finding, explain
 from hookreg.diagnose.places import Place
 from hookreg.diagnose.provenance import Origin
 from hookreg.diagnose.rows import Rows
+
+
+def diagnose(task: Task, alarm: Incident | None = None) -> Incident | None:
+    """What a second run shows. If it shows nothing, the alarm is told why."""
+    try:
+        with task.services.step_rewound():
+            finding = explain(task)
+            incident = None if finding is None else to_incident(task, finding)
+        if incident is not None:
+            return task.trace_further(incident)
+        verdict = (
+            "A second run with the same torch random state was clean, so the fault is not "
+            "deterministic, or it comes from a hook, or from a compiled or fused kernel."
+        )
+        if not task.can_rerun_loss:
+            verdict += " The loop's own code, such as a penalty on gradients, was not run again."
+    except Exception as error:  # the alarm matters more than its explanation
+        verdict = f"The step could not be run again to find the cause: {error!r:.300}"
+        if alarm is not None:
+            alarm.details["error"] = type(error).__name__
+    if alarm is not None:
+        alarm.message += f"\n{verdict}"
+        alarm.details["unexplained"] = True  # it may be an echo of another rank's fault
+    return None
 
 
 def to_incident(task: Task, finding: Finding) -> Incident:

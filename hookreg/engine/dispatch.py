@@ -12,6 +12,7 @@ from hookreg.core.hook import EVENTS, Hook, Stage, handles
 from hookreg.core.log import log
 from hookreg.core.ordering import order_hooks
 from hookreg.core.portable import portable
+from hookreg.core.settings import Host
 from hookreg.core.task import Task
 from hookreg.engine import closure
 
@@ -39,7 +40,7 @@ class Dispatcher:
         self.last_rank_local = local[-1] if local else None
         self.may_modify_loss = any(x.stage is _MODIFY for x in self.handling("on_loss_and_meter"))
         for hook in self.plan:
-            _check_supplied(hook, task)
+            check_supplied(hook, task.settings.host)
 
     def _handler(self, hook: Hook, event: str) -> Any:
         is_active = self.task.rank == 0 or not hook.primary_only
@@ -153,8 +154,7 @@ class Dispatcher:
         return f"In the hook {hook.name}, {method}, at {place}."
 
 
-def _check_supplied(hook: Hook, task: Task) -> None:
-    host = task.settings.host
+def check_supplied(hook: Hook, host: Host) -> None:
     if hook.needs_runner and not host.owns_run:
         raise ConfigError(
             f"The hook {hook.name} needs test phases, the data or a rollback, which {host.name} "

@@ -203,6 +203,13 @@ class Engine:
         outcome.record(self.task, stop_reason=self.control.stop_reason)
         self._close(failed=False)
 
+    def leave(self) -> None:
+        """`finish`, for a host whose other ranks may be gone by now, and their process group."""
+        self._fire("on_end")
+        self.control.record_unsent()
+        outcome.record(self.task, stop_reason=self.task.stop_reason)
+        self._close(failed=True)
+
     def fail(
         self, error: BaseException, *, batch: LastBatch | None = None, save: bool = False
     ) -> None:
@@ -311,9 +318,9 @@ class Engine:
             self.failures.note_weights()
         self._step_began = time.perf_counter()
 
-    def take_snapshot(self) -> None:
-        """Before the model sees a step's first batch."""
-        self._batch_came = time.perf_counter()
+    def take_snapshot(self, batch_came: float | None = None) -> None:
+        """Before the model sees a step's first batch, which another model may have seen earlier."""
+        self._batch_came = batch_came or time.perf_counter()
         if self._structure.has_changed():
             self._survey_model()
         if self.progress.train:
@@ -409,6 +416,14 @@ class Engine:
         self.after_loss(loss, divided_by)
         self.backward(loss, divided_by)
 
+    def take_finished_batch(self, batch: LastBatch, loss: Tensor | None) -> None:
+        """The same, for a host that has run the backward pass too."""
+        if not self.state.step.is_open:
+            self.begin_step([], batch.weight)
+        self._add_to_step(batch)
+        self._fire("on_forward")
+        self.after_loss(loss)
+
     def end_step(
         self,
         *,
@@ -419,49 +434,67 @@ class Engine:
 
         `evaluate` gives a batch's loss again, for an optimizer that needs a closure.
         """
-        state, step, train = self.state, self.state.step, self.progress.train
-        has_gradients = train and self._check_gradients(step)
+        step = self.state.step
+        if (commits := self.check_step()) and self.progress.train:
+            if before_update is not None:
+                before_update()
+            self.optimization.step(evaluate and self._closure(step, evaluate))
+        self.close_step(commits)
+        return commits
+
+    def check_step(self, *, is_dropped: bool = False) -> bool:
+        """Whether to commit it. A host that updates by itself does so next, and then closes it.
+
+        `is_dropped` says that the host will not use the gradients, as after an overflow.
+        """
+        step, train = self.state.step, self.progress.train
+        has_gradients = train and self._check_gradients(step, is_dropped)
         self.control.raise_if_aborted()
         commits = not step.vetoes and (has_gradients or not train)
         step.is_open = False
         if step.rollback is not None:
             step.accumulating = False
             raise Rollback(step.rollback)
-        if not commits:
-            self._undo(step)
-        elif train:
+        if commits and train:
             step.is_updating = True
-            if before_update is not None:
-                before_update()
-            state.sections.enter("optimizer")
-            self.optimization.step(evaluate and self._closure(step, evaluate))
+            self.state.sections.enter("optimizer")
+        elif not commits and (step.vetoes or not is_dropped):
+            self._undo(step)
+        elif self.buffers.change_in_eval_mode and not train:  # a test must teach the model nothing
+            self.buffers.restore()
+        return commits
+
+    def close_step(self, commits: bool) -> None:
+        state, step, train = self.state, self.state.step, self.progress.train
+        if step.is_updating:
             self.hooks.fire("on_update")
             self.optimization.after_update(self.progress)
-        elif self.buffers.change_in_eval_mode:  # a test must teach the model nothing
-            self.buffers.restore()
         if commits:
             state.phase.add(step)
         state.sections.enter(OTHER)
-        self.progress.end_step(updated=commits and train)
+        self.progress.end_step(updated=step.is_updating)
         step.is_updating = False
         step.seconds = time.perf_counter() - self._step_began
         step.data_seconds = self._batch_came - self._step_began
         # In a test phase the ranks are at different batches.
         self.checkpointer.can_save = train or not self.parallelism.is_distributed
-        return commits
 
-    def _check_gradients(self, step: Step) -> bool:
-        """Reduce them, and let the hooks see them. False if no rank had any data."""
+    def _check_gradients(self, step: Step, is_dropped: bool) -> bool:
+        """Reduce them, and let the hooks see them. False if there are none to apply."""
+        for check in self.state.from_hooks.deferred_checks if is_dropped else ():
+            check()
         weight, flags, incidents = self.parallelism.reduce(step)
         if flags:
             self.control.apply_flags(flags)
         if incidents and not step.vetoes:
             self.control.accept([incident.placed(self.task) for incident in incidents])
-        if weight and not step.vetoes:
+        if is_dropped or not weight:
+            return False
+        if not step.vetoes:
             self.optimization.unscale(step.expected_weight / weight)
             self.state.sections.enter(OTHER)
             self.hooks.fire_backward(self.control.is_vetoed_after, self.parallelism.in_lockstep)
-        return weight > 0
+        return True
 
     def _closure(self, step: Step, evaluate: Callable[[LastBatch], Tensor]) -> Callable[[], float]:
         known = [step.loss]  # the first value that is asked for is the one that the hooks have seen

@@ -35,7 +35,7 @@ def opened(requested: Path | None, task: Task, parallelism: Parallelism) -> Iter
     if path is None or not path.is_dir():
         raise ConfigError(f"Rank {task.rank} cannot see {path}. All nodes must share it.")
     folder = folder or RunFolder(path, claim=False, on_loss=task.stop)
-    with closing(folder), _logging_to(path, task), ExitStack() as stack:
+    with closing(folder), _logging_to(path, task, parallelism.is_primary), ExitStack() as stack:
         _in_use.append(folder)
         stack.callback(_in_use.remove, folder)
         with logging_for(None if owns_run else task):
@@ -82,7 +82,7 @@ _settings_before: list[tuple[int, bool, bool]] = []
 
 
 @contextmanager
-def _logging_to(folder: Path, task: Task) -> Iterator[None]:
+def _logging_to(folder: Path, task: Task, is_primary: bool) -> Iterator[None]:
     """Only rank 0 speaks on the terminal, and under another's loop only to warn."""
     rank, owns_run = task.rank, task.settings.host.owns_run
     path = folder / (f"log.rank{rank}.txt" if rank else "log.txt")
@@ -95,7 +95,7 @@ def _logging_to(folder: Path, task: Task) -> Iterator[None]:
     _settings_before.append((log.level, log.propagate, log.disabled))
     log.setLevel(logging.DEBUG)
     log.propagate = log.disabled = False
-    for handler in (file, terminal) if rank == 0 else (file,):
+    for handler in (file, terminal) if is_primary else (file,):
         handler.addFilter(lambda _: speaker.get() is (None if owns_run else task))
         log.addHandler(handler)
     try:

@@ -24,7 +24,8 @@ from hookreg.core.torch_internals import TorchDispatchMode
 
 @contextmanager
 def rewound(task: Task, buffers: BufferSnapshot) -> Iterator[None]:
-    gradients = {parameter: parameter.grad for _, parameter in task.trained_parameters}
+    others = (p for p in task.base_model.parameters() if not is_shard(p))  # another optimizer's
+    gradients = {p: p.grad for p in [*(p for _, p in task.trained_parameters), *others]}
     for parameter in gradients:
         parameter.grad = None
     ranks, task.dist = task.dist, Alone(task.rank, task.world_size)

@@ -15,22 +15,25 @@ from torch.optim import Optimizer
 
 from hookreg.config.composition import save_config
 from hookreg.config.hosted import as_config, hosted_task
-from hookreg.core import rng
 from hookreg.core.batch import LastBatch
 from hookreg.core.errors import ConfigError, TrainingAborted
 from hookreg.core.hook import Hook
 from hookreg.core.log import log
 from hookreg.core.losses import checked_weight, split_loss
 from hookreg.core.modules import unwrap
-from hookreg.core.state.optimization import AmpConfig, OptimizerConfig
+from hookreg.core.state.optimization import AmpConfig, OptimizerConfig, parameters_of
 from hookreg.core.task import Task
 from hookreg.diagnose.alarms import Alarms
 from hookreg.diagnose.hosted import RecordedTask
 from hookreg.engine.engine import Engine
-from hookreg.engine.logs import logging_for
 from hookreg.integrations import accelerate
-from hookreg.integrations.calls import CallRecorder
-from hookreg.integrations.untrained import check_updates, report_untrained
+from hookreg.integrations.calls import CallRecorder, as_batch
+from hookreg.integrations.hosting import (
+    StopRequested,
+    check_updates,
+    report_untrained,
+    restore_statistics,
+)
 
 _attached: list[Attachment] = []
 _NEVER_STEPPED = (
@@ -57,17 +60,9 @@ def attach(
     task, plan = hosted_task(RecordedTask, cfg, model, optimizer, scheduler=scheduler, hooks=hooks)
     # A notebook's cell that is run again.
     for earlier in [run for run in _attached if run.task.base_model is unwrap(model)]:
-        if _trained_by(earlier.task.optimizer) & _trained_by(optimizer):
+        if parameters_of(earlier.task.optimizer) & parameters_of(optimizer):
             earlier.close()
     return Attachment(Engine(task, plan, save_config), state)
-
-
-def _trained_by(optimizer: Optimizer) -> set[Tensor]:
-    return {parameter for group in optimizer.param_groups for parameter in group["params"]}
-
-
-class _StopRequested(BaseException):
-    """Carries a hook's request to stop out of the user's loop, to the end of the block."""
 
 
 class Attachment:
@@ -96,7 +91,7 @@ class Attachment:
         return self
 
     def __exit__(self, _kind: object, error: BaseException | None, _traceback: object) -> bool:
-        if error is None or isinstance(error, _StopRequested):
+        if error is None or isinstance(error, StopRequested):
             self.close()
             return error is not None and error.args[0] is self
         try:
@@ -146,7 +141,7 @@ class Attachment:
         if engine.control.stop_reason is not None:
             self.close()
             if self._is_in_block:
-                raise _StopRequested(self)
+                raise StopRequested(self)
         return updated
 
     @property
@@ -184,15 +179,8 @@ class Attachment:
             self._has_snapshot = True
 
     def _restore_statistics(self) -> None:
-        """After calls that were for no step of this model, and so that no guard has seen."""
-        if not self._has_snapshot:
-            return
-        self._alarms.watch_statistics()
-        if (incident := self._alarms.check()) is not None:
-            self._engine.buffers.restore()
-            incident.message += "\nA call that was for no step of this model did it, and is undone."
-            with logging_for(self.task):
-                self.task.report(incident)
+        if self._has_snapshot:
+            restore_statistics(self._engine, self._alarms)
 
     def _ends_step(self) -> bool:
         so_far = len(self.task.step_batches) if self._engine.state.step.is_open else 0
@@ -238,17 +226,10 @@ class Attachment:
             return self._engine.end_step()
 
     def _as_batch(self, loss: Tensor, weight: float | Tensor | None, calls: list[Any]) -> LastBatch:
-        given = [*calls[-1]["args"], *calls[-1]["kwargs"].values()] if calls else []
-        sample = {"input": given[0] if given else None, "calls": calls, "loss": loss.detach()}
-        random = calls[0]["random"] if calls else rng.torch_state(self.task.device)
-        batch = LastBatch(sample, random=random, model_output=self._recorder.output)
-        # The target is out of sight, but the output has its rows.
-        inputs = given[0] if len(given) == 1 else dict(enumerate(given))
-        sizer, output = self._engine.state.sizer, batch.model_output
-        is_plain = isinstance(inputs, Tensor) and isinstance(output, Tensor)
-        sizer.measure(batch, (inputs, output) if is_plain else {"input": inputs, "target": output})
+        batch = as_batch(self.task, calls, loss, self._recorder.output)
         if batch.other_size is not None:
-            sizer.confirm(batch, "pass weight= to run.step" if weight is None else None)
+            remedy = "pass weight= to run.step" if weight is None else None
+            self._engine.state.sizer.confirm(batch, remedy)
         batch.weight = checked_weight((batch.size or 1) if weight is None else weight)
         return batch
 

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from hookreg.core import rng, torch_internals
-from hookreg.core.batch import named_tensors
+from hookreg.core.batch import LastBatch, named_tensors
 from hookreg.core.taps import Tap
 from hookreg.core.task import Task
 from hookreg.core.torch_internals import tree_map_only
@@ -20,6 +20,37 @@ from hookreg.core.torch_internals import tree_map_only
 Call = dict[str, Any]
 # A loop that evaluates without no_grad calls the model any number of times between two steps.
 MAX_CALLS = 16
+
+
+def record_call(
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+    device: torch.device,
+    keep: Callable[[Tensor], Tensor] = Tensor.detach,
+) -> Call:
+    """Before the call. `gradients` is for what the backward pass then sends to each output."""
+    kind = device.type
+    return {
+        "args": tuple([detached(value, keep) for value in args]),
+        "kwargs": {name: detached(value, keep) for name, value in kwargs.items()},
+        "random": rng.torch_state(device),
+        "autocast": torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None,
+        "gradients": None,
+    }
+
+
+def as_batch(task: Task, calls: list[Call], loss: Tensor, output: Any) -> LastBatch:
+    """With its size, which the last call shows. `output` is that call's."""
+    given = [*calls[-1]["args"], *calls[-1]["kwargs"].values()] if calls else []
+    sample = {"input": given[0] if given else None, "calls": calls, "loss": loss.detach()}
+    random = calls[0]["random"] if calls else rng.torch_state(task.device)
+    batch = LastBatch(sample, random=random, model_output=output)
+    # The target is out of sight, but the output has its rows.
+    inputs = given[0] if len(given) == 1 else dict(enumerate(given))
+    is_plain = isinstance(inputs, Tensor) and isinstance(output, Tensor)
+    parts = (inputs, output) if is_plain else {"input": inputs, "target": output}
+    task.run_state.sizer.measure(batch, parts)
+    return batch
 
 
 class CallRecorder:
@@ -59,18 +90,7 @@ class CallRecorder:
         self.sections.enter("forward")
         self.output = None
         self.layers.seen = None
-        kind = self.device.type
-        self.calls.append(
-            {
-                "args": tuple(map(_detached, args)),
-                "kwargs": {name: _detached(value) for name, value in kwargs.items()},
-                "random": rng.torch_state(self.device),
-                "autocast": torch.get_autocast_dtype(kind)
-                if torch.is_autocast_enabled(kind)
-                else None,
-                "gradients": None,
-            }
-        )
+        self.calls.append(record_call(args, kwargs, self.device))
 
     def _after(self, _args: object, output: Any) -> None:
         if self.in_own_step or not (torch.is_grad_enabled() and self.calls):
@@ -82,7 +102,7 @@ class CallRecorder:
         for place, tensor in enumerate(tensors):
             if tensor.grad_fn is not None:
                 tensor.register_hook(partial(self._keep, gradients, place))
-        self.output = _detached(output)
+        self.output = detached(output)
         self.sections.enter("loss")
 
     def _keep(self, gradients: list[Tensor | None], place: int, gradient: Tensor) -> None:
@@ -103,7 +123,5 @@ class CallRecorder:
             self._waiting.clear()
 
 
-def _detached(value: Any) -> Any:
-    if isinstance(value, Tensor):
-        return value.detach()
-    return tree_map_only(Tensor, Tensor.detach, value)
+def detached(value: Any, detach: Callable[[Tensor], Tensor] = Tensor.detach) -> Any:
+    return detach(value) if isinstance(value, Tensor) else tree_map_only(Tensor, detach, value)

@@ -10,17 +10,16 @@ import inspect
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
-from typing import Any
+from importlib import import_module
+from importlib.util import find_spec
+from typing import TYPE_CHECKING, Any
 
-from lightning.pytorch import Callback, LightningModule, Trainer, plugins, strategies
-from lightning.pytorch.plugins import Precision
-from lightning.pytorch.utilities.signature_utils import is_param_in_hook_signature
 from omegaconf import DictConfig, OmegaConf
 from torch import Tensor
 from torch.optim import Optimizer
 
 from hookreg.config.composition import save_config
-from hookreg.config.hosted import as_config, hosted_task
+from hookreg.config.hosted import as_config, hosted_task, leave_checkpoints_to_host
 from hookreg.core import rng
 from hookreg.core.batch import LastBatch, own_copy
 from hookreg.core.batch_size import loader_sizes
@@ -31,11 +30,25 @@ from hookreg.core.losses import checked_weight
 from hookreg.core.task import Task
 from hookreg.diagnose.hosted import LightningTask
 from hookreg.engine.engine import Engine
-from hookreg.integrations.untrained import check_updates, report_untrained
+from hookreg.integrations.hosting import check_updates, report_untrained
+from hookreg.integrations.observing.validation import ValidationWatch
 
 __all__ = ["Guards"]
 
-_PRECISIONS = (Precision, plugins.MixedPrecision, plugins.DoublePrecision, plugins.HalfPrecision)
+# The same code under two names. Each trainer takes only callbacks of its own package.
+_INSTALLED = [
+    import_module(name)
+    for name in ("lightning.pytorch", "pytorch_lightning")
+    if find_spec(name.partition(".")[0])
+] or [import_module("lightning.pytorch")]
+if TYPE_CHECKING:
+    from lightning.pytorch import Callback, LightningModule, Trainer
+    from lightning.pytorch.plugins import Precision
+else:
+    Callback = type("Callback", tuple(package.Callback for package in _INSTALLED), {})
+    Precision = _INSTALLED[0].plugins.Precision
+
+_PRECISIONS = ("Precision", "MixedPrecision", "DoublePrecision", "HalfPrecision")
 _MIXED = {"16-mixed": "fp16", "bf16-mixed": "bf16"}
 
 
@@ -60,6 +73,7 @@ class Guards(Callback):
         self._plugin: _GuardedPrecision | None = None
         self._loader_size = loader_sizes(None)
         self._has_trained = False
+        self._validation: ValidationWatch | None = None
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         if stage == "fit":
@@ -101,8 +115,7 @@ class Guards(Callback):
             if cfg.AMP.dtype not in ("fp32", mixed):
                 raise ConfigError(f"AMP.dtype is {cfg.AMP.dtype}, and the Trainer's is {mixed}.")
             cfg.AMP.dtype = mixed
-        # Lightning's checkpoints hold the hooks' state.
-        cfg.HOOKS.setdefault("checkpoint", cfg.CHECKPOINT.CHECKPOINT_ITER_FREQUENCY > 0)
+        leave_checkpoints_to_host(cfg)
         return cfg
 
     def on_train_batch_start(
@@ -116,7 +129,8 @@ class Guards(Callback):
             with engine.running():
                 engine.begin_phase()
             self._loader_size = loader_sizes(trainer.train_dataloader)
-        takes_index = is_param_in_hook_signature(pl_module.training_step, "batch_idx", min_args=2)
+        takes = _INSTALLED[0].utilities.signature_utils.is_param_in_hook_signature
+        takes_index = takes(pl_module.training_step, "batch_idx", min_args=2)
         self._plugin.batch = seen = LastBatch(
             {"arguments": (own_copy(batch), batch_idx)[: 1 + takes_index]}
         )
@@ -139,6 +153,33 @@ class Guards(Callback):
                 engine.safe_point()
             trainer.should_stop |= engine.control.stop_reason is not None
 
+    def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self._plugin is not None and self._cfg.HOOKS.CHECK_NAN:
+            self._validation = ValidationWatch(self._plugin.engine, self._cfg)
+
+    def on_validation_batch_start(self, *_: Any, **__: Any) -> None:
+        if self._validation is not None:
+            self._validation.begin_batch()
+
+    def on_validation_batch_end(
+        self,
+        trainer: Trainer,
+        pl_module: LightningModule,
+        outputs: Any,
+        batch: Any,
+        batch_idx: int,
+        dataloader_idx: int = 0,
+    ) -> None:
+        if self._validation is not None:
+            loss = outputs.get("loss") if isinstance(outputs, Mapping) else outputs
+            self._validation.end_batch(batch_idx, loss)
+
+    def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        validation, self._validation = self._validation, None
+        if validation is not None and self._plugin is not None:
+            with self._plugin.engine.running():
+                validation.end(trainer.callback_metrics.values())
+
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._plugin is not None:
             engine = self._plugin.engine
@@ -157,6 +198,9 @@ class Guards(Callback):
     def on_exception(
         self, trainer: Trainer, pl_module: LightningModule, exception: BaseException
     ) -> None:
+        if self._validation is not None:
+            self._validation.calls.stop()
+            self._validation = None
         if self._plugin is not None:
             engine = self._plugin.engine
             is_in_step = engine.task.sections.current == "forward"
@@ -187,9 +231,8 @@ class Guards(Callback):
 
 
 def _check_trainer(trainer: Trainer, module: LightningModule) -> None:
-    def is_overridden(method: str) -> bool:
-        return getattr(type(module), method) is not getattr(LightningModule, method)
-
+    package = next(x for x in _INSTALLED if isinstance(trainer, x.Trainer))
+    strategies, precisions = package.strategies, [getattr(package.plugins, x) for x in _PRECISIONS]
     is_plain = isinstance(trainer.strategy, strategies.SingleDeviceStrategy)
     obstacles = {
         "manual optimization. Use hookreg.attach instead": not module.automatic_optimization,
@@ -197,9 +240,11 @@ def _check_trainer(trainer: Trainer, module: LightningModule) -> None:
             is_plain or type(trainer.strategy) is strategies.DDPStrategy
         ),
         f"the plugin {type(trainer.precision_plugin).__name__}, whose work it would take over": (
-            type(trainer.precision_plugin) not in _PRECISIONS
+            type(trainer.precision_plugin) not in precisions
         ),
-        "a module that overrides backward, which it would not call": is_overridden("backward"),
+        "a module that overrides backward, which it would not call": (
+            type(module).backward is not package.LightningModule.backward
+        ),
         "a training_step that takes dataloader_iter, whose batches it cannot see": (
             "dataloader_iter" in inspect.signature(module.training_step).parameters
         ),

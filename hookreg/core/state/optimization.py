@@ -215,6 +215,33 @@ class Optimization:
                 self.train()
 
 
+class HostsOptimization(Optimization):
+    """For a host that clears, scales and applies the gradients itself."""
+
+    # Where other optimizers may train the rest of the model, the rest is not this one's concern.
+    shares_model = False
+
+    @property
+    def needs_closure(self) -> bool:
+        return False
+
+    def list_parameters(self, model: nn.Module, loss: object) -> None:
+        super().list_parameters(model, loss)
+        if self.shares_model:
+            own = parameters_of(self.optimizer)
+            self.parameters = [named for named in self.parameters if named[1] in own]
+
+    def zero_grad(self) -> None:
+        pass
+
+    def unscale(self, correction: float = 1.0) -> None:
+        pass
+
+
+def parameters_of(optimizer: Optimizer) -> set[Tensor]:
+    return {parameter for group in optimizer.param_groups for parameter in group["params"]}
+
+
 def needs_closure(optimizer: Optimizer) -> bool:
     closure = inspect.signature(optimizer.step).parameters.get("closure")
     return closure is not None and closure.default is closure.empty

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+from hookreg.core.collectives import Alone
 from hookreg.core.shards import is_sharded
 from hookreg.core.task import Task
-from hookreg.engine.parallel.base import Parallelism
+from hookreg.engine.parallel.base import Independent, Parallelism
 from hookreg.engine.parallel.ddp import DataParallel
 from hookreg.engine.parallel.managed import ManagedDataParallel
 from hookreg.engine.parallel.sharded import Sharded
@@ -13,6 +14,8 @@ from hookreg.engine.parallel.sharded import Sharded
 def choose_parallelism(task: Task) -> Parallelism:
     if is_sharded(task.base_model):
         return Sharded(task)
+    if isinstance(task.dist, Alone):
+        return Independent(task)
     if task.world_size == 1:
         return Parallelism(task)
     return ManagedDataParallel(task) if task.settings.host.owns_run else DataParallel(task)

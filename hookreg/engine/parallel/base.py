@@ -125,3 +125,11 @@ class Parallelism:
 
     def combine_meters(self, meters: Mapping[str, Meter]) -> None:
         """Give each the state of all ranks."""
+
+
+class Independent(Parallelism):
+    """One rank of a job, which cannot count on the others. It keeps a run folder of its own."""
+
+    def __init__(self, task: Task) -> None:
+        super().__init__(task)
+        self.is_primary = True

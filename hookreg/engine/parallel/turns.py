@@ -98,7 +98,7 @@ def _unwatched(method: Callable[..., Any], *arguments: Any, **keywords: Any) -> 
 def _keeping_faults(unit: FsdpUnit, post_backward: Callable[..., None], *_: Any) -> None:
     """Of a gradient, one value is enough to show that it is not finite, and where from."""
     faults = {}
-    for _, whole in unit.parameters():
+    for _shard, whole in unit.parameters():
         if whole is not None and (gradient := whole.grad) is not None:
             whole.grad = None
             if _unwatched(health, gradient) is not Health.FINITE:

@@ -16,10 +16,13 @@ from collections.abc import Mapping
 from itertools import islice
 from pathlib import Path
 from types import FrameType
+from typing import Any
 
 import torch
 
 from hookreg.core.datasets import describe_sample, sample_in
+from hookreg.core.incident import Incident
+from hookreg.diagnose.lines import users_calls
 from hookreg.engine.data.feed import Feed
 
 # Compiling is slow by nature, and a debugger waits on purpose.
@@ -27,6 +30,7 @@ _EXCUSED = (
     *(str(Path(torch.__file__).parent / x) for x in ("_dynamo/convert_frame", "_inductor/compile")),
     str(Path(os.__file__).with_name("bdb.py")),
 )
+STILL_WAITING = "The run goes on waiting. If this is meant to take so long, raise that timeout."
 _MAX_WORKERS = 8
 _HOST_READ = re.compile(r"(^|\.)(item|tolist|cpu|numpy)\(\)$|^[\w.]*synchronize\([^()]*\)$")
 
@@ -106,3 +110,25 @@ class WorkerStacks:
                 if any(file.endswith("_utils/fetch.py") for file, _, _ in calls):
                     stacks[child.pid] = [f"{file}:{line} in {name}" for file, line, name in calls]
         return stacks
+
+
+def whereabouts(
+    frames: list[tuple[FrameType, int]], place: str, loading: WorkerStacks | None, feed: Feed | None
+) -> tuple[list[str], dict[str, Any]]:
+    """Lines on where the time is going, and the incident's fields. `loading` is set in a loader."""
+    reading = describe_reading(feed, frames) if loading else {}
+    lines, stack = list(reading.values())[:4], format_stack(frames)
+    workers = loading.collect() if loading else {}
+    for pid, calls in list(workers.items())[:2]:
+        lines += [f"The worker with pid {pid} is at:", *(f"  {x}" for x in users_calls(calls))]
+    if not workers:
+        lines += ["Its innermost calls:", *(f"  {call}" for call in users_calls(stack))]
+    details = {"places": [place], "stacks": [stack], "worker_stacks": workers}
+    return lines, {"samples": list(reading) or None, "details": details}
+
+
+def stall_incident(
+    timeout: float, place: str, lines: list[str], fields: dict[str, Any]
+) -> Incident:
+    headline = f"no progress for {timeout:g} s (DDP.stall_timeout), in {place}."
+    return Incident("stall", "\n".join([headline, *lines]), **fields)

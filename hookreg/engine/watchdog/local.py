@@ -10,21 +10,20 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Any
 
-from hookreg.core.incident import Incident
 from hookreg.core.log import log
 from hookreg.core.sections import CHECKPOINT
 from hookreg.core.task import Task
-from hookreg.diagnose.lines import users_calls
 from hookreg.engine import outcome
 from hookreg.engine.data.feed import Feed
 from hookreg.engine.parallel.ddp import DdpConfig
 from hookreg.engine.signals import SignalWatch, is_unhandled
 from hookreg.engine.watchdog.hangs import (
+    STILL_WAITING,
     WorkerStacks,
-    describe_reading,
-    format_stack,
     frames_of,
     is_excused,
+    stall_incident,
+    whereabouts,
 )
 
 _SIGNAL_SECONDS = 5  # without progress after a signal, before the run says what it is waiting for
@@ -70,26 +69,14 @@ class LocalWatch:
         """Lines on where the time is going, and the incident's fields for that."""
         frames, sections = frames_of(self.thread), self.task.sections
         is_loading = sections.current == "data" and sections.detail is None
-        reading = describe_reading(self._feed, frames) if is_loading else {}
-        lines, stack = list(reading.values())[:4], format_stack(frames)
-        workers = self.workers.collect() if is_loading else {}
-        for pid, calls in list(workers.items())[:2]:
-            lines += [f"The worker with pid {pid} is at:", *(f"  {x}" for x in users_calls(calls))]
-        if not workers:
-            lines += ["Its innermost calls:", *(f"  {call}" for call in users_calls(stack))]
-        details = {"places": [sections.place], "stacks": [stack], "worker_stacks": workers}
-        return lines, {"samples": list(reading) or None, "details": details}
+        return whereabouts(frames, sections.place, self.workers if is_loading else None, self._feed)
 
     def warn_of_stall(self, others: list[str], *, goes_on: bool = True) -> None:
         lines, fields = self.whereabouts()
-        place = self.task.sections.place
-        headline = f"no progress for {self.timeout:g} s (DDP.stall_timeout), in {place}."
-        advice = "The run goes on waiting. If this is meant to take so long, raise that timeout."
-        message = "\n".join([headline, *others, *lines, *[advice] * goes_on])
+        lines = [*others, *lines, *[STILL_WAITING] * goes_on]
+        incident = stall_incident(self.timeout, self.task.sections.place, lines, fields)
         with suppress(OSError):
-            outcome.IncidentLog(self.task).record(
-                Incident("stall", message, **fields).placed(self.task)
-            )
+            outcome.IncidentLog(self.task).record(incident.placed(self.task))
 
     def status_to_leave_with(self) -> int | None:
         """Not None if a signal has come that the main thread will not act on."""

@@ -19,10 +19,9 @@ from hookreg.core.registry import register_hook
 from hookreg.core.task import Task
 from hookreg.diagnose.alarms import Alarms, check_gradients
 from hookreg.diagnose.dump import replay_command, write_dump
-from hookreg.diagnose.explain import explain
 from hookreg.diagnose.finite_state import FiniteStateCheck
 from hookreg.diagnose.graphs import graph_nodes, operation
-from hookreg.diagnose.wording import to_incident, with_rows_of_output
+from hookreg.diagnose.wording import diagnose, with_rows_of_output
 
 _NUMERICAL_COMPLAINT = re.compile(
     r"\bnans?\b|\binfs?\b|finite|invalid values|between 0 and 1", re.I
@@ -151,7 +150,7 @@ class CheckNan(Hook):
         """Some code raises when it is handed a NaN. The error is kept, and this says why."""
         is_numerical = _NUMERICAL_COMPLAINT.search(str(error))
         is_news = is_numerical and task.services.step_is_open() and not self._alarmed
-        if is_news and (incident := _diagnose(task)) is not None:
+        if is_news and (incident := diagnose(task)) is not None:
             task.report(self._with_dump(task, replace(incident, action="stop")))
 
     def _sound(self, task: Task, alarm: Incident) -> None:
@@ -161,7 +160,7 @@ class CheckNan(Hook):
             self._report(task, with_rows_of_output(task, alarm))
 
     def _explain_and_report(self, task: Task, alarm: Incident) -> bool:
-        incident = _diagnose(task, alarm)
+        incident = diagnose(task, alarm)
         return incident is not None and self._report(task, incident)
 
     def _report(self, task: Task, incident: Incident) -> bool:
@@ -214,23 +213,3 @@ class CheckNan(Hook):
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.skips_in_a_row = dict(state)
-
-
-def _diagnose(task: Task, alarm: Incident | None = None) -> Incident | None:
-    """What a second run shows. If it shows nothing, the alarm is told why."""
-    try:
-        with task.services.step_rewound():
-            if (finding := explain(task)) is not None:
-                return to_incident(task, finding)
-        verdict = (
-            "A second run with the same torch random state was clean, so the fault is not "
-            "deterministic, or it comes from a hook, or from a compiled or fused kernel."
-        )
-    except Exception as error:  # the alarm matters more than its explanation
-        verdict = f"The step could not be run again to find the cause: {error!r:.300}"
-        if alarm is not None:
-            alarm.details["error"] = type(error).__name__
-    if alarm is not None:
-        alarm.message += f"\n{verdict}"
-        alarm.details["unexplained"] = True  # it may be an echo of another rank's fault
-    return None

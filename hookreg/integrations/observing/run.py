@@ -1,0 +1,205 @@
+"""One optimizer of a loop that steps it itself, with the engine that guards it."""
+
+from __future__ import annotations
+
+import math
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from hookreg.core import torch_internals
+from hookreg.core.batch import LastBatch
+from hookreg.core.incident import Incident
+from hookreg.diagnose.alarms import Alarms, nonfinite_gradients
+from hookreg.diagnose.wording import diagnose
+from hookreg.engine.engine import Engine
+from hookreg.integrations.calls import as_batch
+from hookreg.integrations.hosting import restore_statistics
+from hookreg.integrations.observing.passes import BackwardPass, Invocation, Model, PassRecorder
+
+# A GradScaler that has dropped this many steps in a row has halved its scale to less than 1.
+PATIENCE = 32
+
+
+class ObservedRun:
+    """The host calls `before_call`, `check` ahead of each update, and `close_step` after it."""
+
+    def __init__(
+        self,
+        engine: Engine,
+        recorder: PassRecorder,
+        prefixes: Mapping[Model, str],
+        state: Mapping[str, Any] | None = None,
+    ) -> None:
+        """`prefixes` has each model's name inside the task's."""
+        self.engine, self.task = engine, engine.task
+        self.prefixes = dict(prefixes)
+        self.scaler: Any = None
+        self.step_began = time.perf_counter()
+        self.first_call: float | None = None  # of any model, since then
+        self._recorder = recorder
+        self._has_snapshot = self._batch_is_open = self._commits = False
+        self._drops = 0
+        # The first passes may be over by now.
+        with self.running(), ExitStack() as stack:
+            for buffers in filter(None, (model.buffers for model in prefixes)):
+                stack.enter_context(buffers.swapped_in())
+            engine.start(state)
+            if not self.task.in_phase:
+                engine.begin_phase()
+            engine.checkpointer.mark_saved()
+            engine.take_snapshot()
+            self._alarms = Alarms(self.task.readings, self.task.base_model)
+        for model in prefixes:
+            model.buffers = None
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        with self._recorder.calls.paused(), self.engine.running():
+            if not torch.is_inference_mode_enabled():
+                yield
+                return
+            with torch.inference_mode(False):
+                yield
+
+    def _new_passes(self) -> list[BackwardPass]:
+        found = (x for model in self.prefixes for x in model.passes if id(self) not in x.seen_by)
+        return sorted(dict.fromkeys(found), key=lambda x: x.invocations[0].time)
+
+    def before_call(self) -> None:
+        """A pass that another optimizer has used, as a GAN's generator does, is not its own."""
+        engine, passes = self.engine, self._new_passes()
+        if not passes and (self._has_snapshot or engine.state.step.is_open):
+            return
+        with self.running():
+            self._take([x for x in passes if not x.is_used])
+            self._end_batch()
+            if engine.state.step.vetoes and engine.state.step.is_open:
+                engine.buffers.restore()  # now, for an evaluation that comes before the step
+            if not engine.state.step.is_open:
+                if self._has_snapshot:
+                    restore_statistics(engine, self._alarms)
+                engine.take_snapshot(self.first_call)
+                self._has_snapshot = True
+        for each in passes:
+            each.seen_by.add(id(self))
+
+    def end_batch(self) -> None:
+        """For a host that knows that the step has more batches."""
+        with self.running():
+            self._take(self._new_passes())
+            self._end_batch()
+
+    def _take(self, passes: Sequence[BackwardPass]) -> None:
+        engine = self.engine
+        for each in passes:
+            self._end_batch()
+            if engine.state.step.is_open and not self.prefixes.keys().isdisjoint(each.cleared):
+                self._check(is_dropped=True)
+                self._close_step()  # the next has begun, so the snapshot has to serve it too
+            each.seen_by.add(id(self))
+            loss = each.loss
+            if loss is not None and self.scaler is not None:
+                with torch.enable_grad():
+                    loss = loss / self.scaler.scale(loss.new_ones(()))
+            if each.is_skipped:  # for an incident that another optimizer's run has reported
+                engine.take_finished_batch(self.batch_of([], None), None)
+                engine.control.skip_step()
+            else:
+                engine.take_finished_batch(self.batch_of(each.invocations, loss), loss)
+            self._batch_is_open = True
+
+    def batch_of(self, invocations: Sequence[Invocation], loss: Tensor | None) -> LastBatch:
+        own = sorted((x for x in invocations if x.model in self.prefixes), key=lambda x: x.time)
+        calls = [x.call | {"module": self.name_of(x)} for x in own]
+        value = torch.zeros(()) if loss is None else loss.reshape(())
+        batch = as_batch(self.task, calls, value, own[-1].output if own else None)
+        batch.weight, batch.other_size = 1.0, None
+        return batch
+
+    def name_of(self, invocation: Invocation) -> str:
+        return ".".join(filter(None, [self.prefixes[invocation.model], invocation.name]))
+
+    def _end_batch(self) -> None:
+        if self._batch_is_open:
+            self._batch_is_open = False
+            self.engine.end_batch()
+
+    def check(self, loss_scale: float | None = None) -> bool:
+        """False if the host must make no update. `loss_scale` is still in the gradients."""
+        engine = self.engine
+        with self.running():
+            self._take(self._new_passes())
+            if not engine.state.step.is_open:  # the loop's calls were out of sight
+                engine.take_finished_batch(self.batch_of([], None), None)
+                self._batch_is_open = True
+            if loss_scale is None:
+                self._check(is_dropped=False)
+            else:
+                with _unscaled([p for _, p in self.task.trained_parameters], loss_scale):
+                    self._check(is_dropped=bool(nonfinite_gradients(self.task)))
+        is_vetoed = engine.state.step.vetoes > 0
+        for model in self.prefixes:
+            model.drops = 0
+            for each in model.passes:
+                each.is_used, each.is_skipped = True, each.is_skipped or is_vetoed
+        return not is_vetoed
+
+    def _check(self, *, is_dropped: bool) -> None:
+        step = self.engine.state.step
+        # The loop has divided each loss by the number of batches, or means them to be added up.
+        for batch in step.batches if len(step.batches) > 1 else ():
+            step.last_batch = batch
+            if batch.loss is not None:
+                step.record_loss(batch.loss * len(step.batches))
+        self._drops = (self._drops + 1) * is_dropped
+        if self._drops == PATIENCE and not step.vetoes:
+            self.explain_drops()
+        self._commits = self.engine.check_step(is_dropped=is_dropped)
+
+    def explain_drops(self) -> None:
+        incident: Incident | None = diagnose(self.task)
+        if incident is not None and self.task.config["HOOKS"]["CHECK_NAN"]:
+            incident.action = "stop"
+            incident.message += f"\nThe loop has dropped its last {PATIENCE} steps."
+            self.task.report(incident)
+
+    def close_step(self) -> None:
+        with self.running():
+            self._close_step()
+            if not self._has_snapshot:  # the calls are out of sight, so this is the last chance
+                self.engine.take_snapshot()
+        self._has_snapshot = False
+
+    def _close_step(self) -> None:
+        is_new, self._batch_is_open = self._batch_is_open, False
+        self.engine.close_step(self._commits)
+        self.engine.end_batch(is_new=is_new)
+        self.first_call, self.step_began = None, time.perf_counter()
+
+    def fail(self, error: BaseException, stage: str, invocations: Sequence[Invocation]) -> None:
+        """For an error in this run's part of the loop, which had come to that stage."""
+        sections = self.task.sections
+        if sections.detail is None:
+            sections.enter(stage)
+        with self._recorder.calls.paused():
+            self.engine.fail(error, batch=self.batch_of(invocations, None) if invocations else None)
+
+
+@contextmanager
+def _unscaled(parameters: Sequence[nn.Parameter], scale: float) -> Iterator[None]:
+    """By a power of two, so that the gradients come back with the same bits."""
+    gradients = [parameter.grad for parameter in parameters if parameter.grad is not None]
+    factor = 2.0 ** round(math.log2(scale)) if 0 < scale < math.inf else 1.0
+    if factor == 1 or not gradients:
+        yield
+        return
+    torch_internals.foreach_mul_(gradients, 1 / factor)
+    try:
+        yield
+    finally:
+        torch_internals.foreach_mul_(gradients, factor)

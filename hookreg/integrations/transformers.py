@@ -1,0 +1,210 @@
+"""hookreg's guards inside Hugging Face's `Trainer`, and the trainers that are built on it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from omegaconf import DictConfig
+from torch import Tensor, nn
+from transformers import Trainer, TrainerCallback
+
+from hookreg.config.composition import save_config
+from hookreg.config.hosted import hosted_task, onlooker_config
+from hookreg.core.errors import ConfigError
+from hookreg.core.files import replacing
+from hookreg.core.hook import Hook
+from hookreg.core.task import Task
+from hookreg.core.tensor_files import CorruptFile, read_tensors
+from hookreg.diagnose.hosted import TrainerTask
+from hookreg.engine.engine import Engine
+from hookreg.integrations.hosting import check_updates
+from hookreg.integrations.observing.crashes import locate
+from hookreg.integrations.observing.passes import PassRecorder
+from hookreg.integrations.observing.run import ObservedRun
+
+__all__ = ["GuardedTrainer", "GuardsMixin"]
+
+STATE_FILE = "hookreg.pt"  # in each of the Trainer's checkpoints
+
+
+class GuardsMixin:
+    """Goes first among the bases: `class GuardedSFT(GuardsMixin, SFTTrainer)`.
+
+    `guards` are overrides, such as `["HOOKS.NAN.ACTION=skip"]`, and `hooks` are your own.
+    """
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        if Trainer in cls.__mro__[: cls.__mro__.index(GuardsMixin)]:
+            raise ConfigError(f"GuardsMixin must come first among the bases of {cls.__name__}.")
+
+    def __init__(
+        self,
+        *args: Any,
+        guards: Sequence[str] | DictConfig = (),
+        hooks: Iterable[Hook] = (),
+        **kwargs: Any,
+    ) -> None:
+        self._guards = _Guards(self, guards, list(hooks))
+        super().__init__(*args, **kwargs)
+        _check_trainer(self)
+
+    @property
+    def guarded_task(self) -> Task | None:
+        """What hooks read, from the first step on."""
+        return None if self._guards.run is None else self._guards.run.task
+
+    def _inner_training_loop(self, *args: Any, **kwargs: Any) -> Any:
+        # And not `train`, which may try this again with a smaller batch.
+        trainer: Any = self
+        self._guards.run = self._guards.state = None
+        trainer.callback_handler.callbacks.append(self._guards)
+        try:
+            return super()._inner_training_loop(*args, **kwargs)  # type: ignore[misc]
+        except BaseException as error:
+            self._guards.fail(error)
+            raise
+        finally:
+            trainer.callback_handler.callbacks.remove(self._guards)
+
+    def training_step(self, model: nn.Module, *args: Any, **kwargs: Any) -> Tensor:
+        guards = self._guards
+        guards.begin_batch(model)
+        try:
+            loss: Tensor = super().training_step(model, *args, **kwargs)  # type: ignore[misc]
+        finally:
+            guards.recorder.calls.stop()
+        guards.end_batch()
+        return loss
+
+    def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
+        # A callback hears of a checkpoint only once it is complete, and is not told of a resume.
+        super()._save_optimizer_and_scheduler(output_dir)  # type: ignore[misc]
+        self._guards.save(Path(output_dir))
+
+    def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
+        super()._load_optimizer_and_scheduler(checkpoint)  # type: ignore[misc]
+        if checkpoint is not None and (path := Path(checkpoint, STATE_FILE)).is_file():
+            try:
+                self._guards.state = read_tensors(path)
+            except CorruptFile as error:
+                remedy = "Delete it to resume without the hooks' state"
+                raise ConfigError(f"{path} cannot be used: {error}. {remedy}.") from error
+
+
+class GuardedTrainer(GuardsMixin, Trainer):  # type: ignore[misc]
+    """`GuardedTrainer(model=model, args=args, guards=["HOOKS.NAN.ACTION=skip"])`."""
+
+
+def _check_trainer(trainer: Any) -> None:
+    args = trainer.args
+    obstacles = {
+        "DeepSpeed, which updates the weights inside its backward pass": (
+            args.deepspeed or trainer.is_deepspeed_enabled
+        ),
+        "FSDP or tensor parallelism, where no rank has the whole model. Use hookreg.attach": (
+            args.fsdp or trainer.is_fsdp_enabled or getattr(trainer.model, "tp_size", None)
+        ),
+        f"optim={args.optim}, which updates the weights inside the backward pass": any(
+            part in str(args.optim).lower() for part in ("lomo", "layerwise")
+        ),
+        "XLA, where reading the gradients would compile each step anew": args.device.type == "xla",
+    }
+    for obstacle in (obstacle for obstacle, is_there in obstacles.items() if is_there):
+        raise ConfigError(f"The guards cannot work with {obstacle}.")
+
+
+class _Guards(TrainerCallback):  # type: ignore[misc]
+    """The gradients are checked before the Trainer clips them, and withheld after it has."""
+
+    def __init__(
+        self, trainer: Any, overrides: Sequence[str] | DictConfig, hooks: list[Hook]
+    ) -> None:
+        self.run: ObservedRun | None = None
+        self.state: Mapping[str, Any] | None = None  # to resume from
+        self._trainer, self._hooks = trainer, hooks
+        self._cfg = onlooker_config(overrides, TrainerTask.host, hooks)
+        self._is_skipping = False
+
+    def _open(self, model: nn.Module) -> ObservedRun:
+        trainer, cfg = self._trainer, self._cfg.copy()
+        cfg.CHECKPOINT.DIR = cfg.CHECKPOINT.DIR or str(Path(trainer.args.output_dir, "hookreg"))
+        optimizer = getattr(trainer.optimizer, "optimizer", trainer.optimizer)  # not Accelerate's
+        task, plan = hosted_task(TrainerTask, cfg, model, optimizer, hooks=self._hooks)
+        progress = task.run_state.progress
+        progress.max_iteration = trainer.state.max_steps
+        progress.iteration = progress.updates = trainer.state.global_step  # if it has no state
+        self.recorder = PassRecorder(lambda _: None, lambda root: root is task.base_model)
+        own = self.recorder.add_model(task.base_model, "")
+        assert own is not None
+        run = ObservedRun(Engine(task, plan, save_config), self.recorder, {own: ""}, self.state)
+        run.scaler = trainer.accelerator.scaler
+        return run
+
+    def begin_batch(self, model: nn.Module) -> None:
+        run = self.run = self.run or self._open(model)
+        epoch = int(self._trainer.state.epoch or 0)
+        if run.task.epoch != epoch and run.task.batches:  # it was saved just before an epoch's end
+            self.on_epoch_end()
+        if not run.task.in_phase:
+            with run.running():
+                run.engine.begin_phase(epoch=epoch)
+        run.task.epoch = epoch
+        run.before_call()
+        self.recorder.calls.start()
+
+    def end_batch(self) -> None:
+        assert self.run is not None
+        if not self._trainer.accelerator.sync_gradients:
+            self.run.end_batch()
+            return
+        scaler = self.run.scaler
+        self._is_skipping = not self.run.check(scaler.get_scale() if scaler else None)
+        for model in self.run.prefixes:
+            model.passes.clear()
+
+    def on_pre_optimizer_step(self, *_: Any, **__: Any) -> None:
+        if self._is_skipping:
+            for group in self._trainer.optimizer.param_groups:
+                for parameter in group["params"]:
+                    parameter.grad = None
+
+    def on_optimizer_step(self, _args: Any, _state: Any, control: Any, **_: Any) -> None:
+        if self.run is None:
+            raise ConfigError(
+                "This trainer steps without `training_step`, so it cannot be guarded."
+            )
+        optimizer = self._trainer.optimizer
+        # The Trainer holds its scheduler back after an overflow. Only a scaler resets this flag.
+        if self._is_skipping or self.run.scaler is None:
+            optimizer._is_overflow = self._is_skipping  # noqa: SLF001
+        self.run.close_step()
+        control.should_training_stop |= self.run.engine.control.stop_reason is not None
+
+    def on_epoch_end(self, *_: Any, **__: Any) -> None:
+        if (run := self.run) is not None and run.task.in_phase:
+            with run.running():
+                run.engine.end_phase()
+                run.engine.safe_point()
+            self._trainer.control.should_training_stop |= run.engine.control.stop_reason is not None
+
+    def on_train_end(self, *_: Any, **__: Any) -> None:
+        if (run := self.run) is not None and run.engine.is_open:
+            with run.running():
+                check_updates(run.task)
+                run.engine.finish()
+
+    def save(self, folder: Path) -> None:
+        """On all ranks together."""
+        if self.run is not None:
+            state = self.run.engine.state_dict(all_ranks=True)
+            if self._trainer.args.should_save:
+                with replacing(folder / STATE_FILE) as file:
+                    torch.save(state, file)
+
+    def fail(self, error: BaseException) -> None:
+        if self.run is not None and self.run.engine.is_open:
+            self.run.fail(error, *locate(error, self.recorder))

@@ -1,0 +1,1 @@
+"""`hookreg watch`: the guards around a script that knows nothing of them."""

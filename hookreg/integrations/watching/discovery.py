@@ -1,0 +1,108 @@
+"""What an optimizer's first step tells of a script: its models, its scaler and its ranks."""
+
+from __future__ import annotations
+
+import gc
+import os
+from collections.abc import Sequence
+from itertools import islice
+from types import FrameType
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from hookreg.core import torch_internals
+from hookreg.core.collectives import Alone, Collectives
+from hookreg.core.modules import unwrap
+from hookreg.core.shards import is_sharded
+from hookreg.core.state.optimization import parameters_of
+from hookreg.engine.parallel.group import default_collectives, world_size
+from hookreg.integrations.observing.passes import Model, PassRecorder, callers
+
+_SHARDING_WRAPPERS = ("FullyShardedDataParallel", "DeepSpeedEngine")
+
+
+def is_whole(model: nn.Module) -> bool:
+    kinds = {kind.__name__ for module in model.modules() for kind in type(module).__mro__}
+    is_partitioned = any(hasattr(parameter, "ds_id") for parameter in model.parameters())
+    return not (is_sharded(model) or is_partitioned or kinds.intersection(_SHARDING_WRAPPERS))
+
+
+def models_of(optimizer: Optimizer, recorder: PassRecorder) -> list[Model]:
+    """Those that have been called, and any whose calls were out of sight, as in compiled code."""
+    own = parameters_of(optimizer)
+    living = [model for model in recorder.models if model.is_alive]
+    unseen = own.difference(*(model.root.parameters() for model in living))
+    for root in _owners(unseen) if unseen else ():
+        recorder.add_model(root, type(root).__name__)
+    return [x for x in recorder.models if x.is_alive and not own.isdisjoint(x.root.parameters())]
+
+
+def _owners(parameters: set[Tensor]) -> list[nn.Module]:
+    """The smallest modules that hold the most of them."""
+    modules = [x for x in gc.get_objects() if issubclass(type(x), nn.Module) and vars(x)]
+    held = {module: parameters.intersection(module.parameters()) for module in modules}
+    owners: list[nn.Module] = []
+    for module in sorted(
+        filter(held.get, held), key=lambda x: (-len(held[x]), len([*x.modules()]))
+    ):
+        if held[module] <= parameters:
+            parameters = parameters - held[module]
+            owners.append(unwrap(module))
+    return owners
+
+
+def as_one_module(models: Sequence[Model], *, labelled: bool) -> tuple[nn.Module, dict[Model, str]]:
+    """With each model's name in it."""
+    if len(models) == 1 and not labelled:
+        return models[0].root, {models[0]: ""}
+    container, prefixes = nn.ModuleDict(), {}
+    for number, model in enumerate(models, 1):
+        is_taken = model.label in container or hasattr(container, model.label)
+        prefixes[model] = f"{model.label}_{number}" if is_taken else model.label
+        container[prefixes[model]] = model.root
+    return container, prefixes
+
+
+def calling_scaler(frame: FrameType) -> Any:
+    """The GradScaler whose `step` has called the optimizer's, if one has."""
+    frames = islice(callers(frame), 16)
+    steppers = (x.f_locals.get("self") for x in frames if x.f_code.co_name == "step")
+    return next((x for x in steppers if isinstance(x, torch.amp.GradScaler)), None)
+
+
+def own_rank() -> int:
+    is_joined = dist.is_available() and dist.is_initialized()
+    return dist.get_rank() if is_joined else int(os.environ.get("RANK", "0"))
+
+
+def alone() -> Collectives:
+    return Alone(own_rank(), world_size()) if world_size() > 1 else Collectives()
+
+
+def all_ranks(optimizer: Optimizer) -> Collectives:
+    return default_collectives(next(iter(parameters_of(optimizer))).device, None)
+
+
+def announce_rank() -> None:
+    """Before a forward pass under DDP. After the backward pass, every rank can see who has."""
+    torch_internals.default_store().set(f"hookreg/watching/{dist.get_rank()}", "")
+
+
+def steps_on_all_ranks(optimizer: Optimizer, models: Sequence[Model]) -> bool:
+    """Whether it is certain that every rank is watched, and comes to each of these steps."""
+    wrappers = [model.ddp() for model in models]
+    if world_size() == 1 or not wrappers:
+        return False
+    for ddp in wrappers:
+        if ddp is None or torch_internals.allows_uneven_inputs(ddp):
+            return False
+        if ddp.process_group.size() != world_size() or ddp.parameters_to_ignore:
+            return False
+    if parameters_of(optimizer).difference(*(model.root.parameters() for model in models)):
+        return False
+    keys = [f"hookreg/watching/{rank}" for rank in range(world_size())]
+    return bool(torch_internals.default_store().check(keys))

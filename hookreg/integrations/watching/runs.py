@@ -1,0 +1,202 @@
+"""The runs of a watched script: one for each optimizer, from its first step until it is freed."""
+
+from __future__ import annotations
+
+import gc
+import sys
+import weakref
+from collections.abc import Callable, Sequence
+from functools import partial
+from pathlib import Path
+
+from omegaconf import DictConfig
+from torch import nn
+from torch.optim import Optimizer
+
+from hookreg.config.composition import save_config
+from hookreg.config.hosted import hosted_task
+from hookreg.core.errors import some
+from hookreg.core.incident import Incident
+from hookreg.core.log import Terminal, as_plain_text
+from hookreg.core.run_folder import new_default_folder
+from hookreg.core.state.optimization import HostsOptimization, parameters_of
+from hookreg.diagnose.hosted import WatchedTask
+from hookreg.engine.engine import Engine
+from hookreg.integrations.hosting import check_updates, report_untrained
+from hookreg.integrations.observing.passes import Invocation, Model, PassRecorder
+from hookreg.integrations.observing.run import ObservedRun
+from hookreg.integrations.observing.single_call import explain_calls, placeholder_optimizer
+from hookreg.integrations.observing.top_level import calling_frame
+from hookreg.integrations.watching import discovery
+
+MAX_OPEN_RUNS = 8
+MAX_RUNS = 100
+NO_STEP = (
+    "no optimizer step was seen. Processes that the script starts are not watched, so launch "
+    "ranks with torchrun. Nor is an update that is compiled, or made without a torch optimizer"
+)
+
+
+def say(text: str, *, on_any_rank: bool = False) -> None:
+    """The script's standard output stays its own."""
+    if on_any_rank or discovery.own_rank() == 0:
+        print(as_plain_text(f"hookreg: {text}"), file=Terminal(sys.stderr))
+
+
+class Runs:
+    def __init__(self, cfg: DictConfig, recorder: PassRecorder) -> None:
+        self.open: list[ObservedRun] = []
+        self.by_optimizer = weakref.WeakKeyDictionary[Optimizer, ObservedRun | None]()
+        self.folder: Path | None = None
+        self.steps = self.incidents = 0  # of those that are closed
+        self._cfg, self._recorder, self._working_folder = cfg, recorder, Path.cwd()
+        self._count = 0
+        self._freed: list[ObservedRun] = []
+        self._optimized = weakref.WeakSet[nn.Module]()  # the owners of any optimizer's parameters
+        self._left_out: dict[ObservedRun, list[tuple[str, nn.Module]]] = {}
+        self._said: set[str] = set()
+
+    def notice(self, text: str) -> None:
+        if text not in self._said:
+            self._said.add(text)
+            say(text)
+
+    def of(self, model: Model) -> list[ObservedRun]:
+        return [run for run in self.open if model in run.prefixes and run.engine.is_open]
+
+    def for_optimizer(self, optimizer: Optimizer) -> ObservedRun | None:
+        """At its first step. None for one that cannot be watched."""
+        self.close_freed()
+        if len(self.open) >= MAX_OPEN_RUNS or self._count >= MAX_RUNS:
+            self.notice(
+                f"only {MAX_OPEN_RUNS} optimizers at once are watched, and {MAX_RUNS} in all."
+            )
+            return None
+        models = discovery.models_of(optimizer, self._recorder)
+        # A twin with the same state, so that the script can still free the optimizer and the model.
+        twin = object.__new__(type(optimizer))
+        twin.__dict__ = vars(optimizer)
+        run = self._open(models, twin, together=discovery.steps_on_all_ranks(optimizer, models))
+        weakref.finalize(optimizer, self._freed.append, run).atexit = False
+        run.scaler = discovery.calling_scaler(calling_frame())
+        names = some(type(model.root).__name__ for model in models) or "parameters in no module"
+        count = sum(parameter.numel() for parameter in parameters_of(optimizer))
+        ranks = f" on {run.task.world_size} ranks" * run.engine.parallelism.is_distributed
+        say(
+            f"watching {type(optimizer).__name__} train {count:,} parameters of {names}{ranks}. "
+            f"Run folder: {run.task.checkpoint_folder}"
+        )
+        if not any(model.passes for model in models):
+            self.notice(
+                "this model's calls are out of sight, as inside a compiled function. Its gradients "
+                "are checked, and a fault is named by parameter."
+            )
+        self._note_parameters(run, optimizer)
+        return run
+
+    def without_optimizer(self, models: Sequence[Model]) -> ObservedRun:
+        """For what happens to a model before any step of its own."""
+        parts = nn.ModuleList(model.root for model in models)
+        return self._open(models, placeholder_optimizer(parts), together=False)
+
+    def _open(
+        self, models: Sequence[Model], optimizer: Optimizer, *, together: bool
+    ) -> ObservedRun:
+        is_one_of_many = sum(model.is_alive for model in self._recorder.models) > 1
+        module, prefixes = discovery.as_one_module(models, labelled=is_one_of_many)
+        cfg, rank = self._cfg.copy(), discovery.own_rank()
+        if rank == 0 or not together:
+            cfg.CHECKPOINT.DIR = str(self._next_folder(rank))
+        ranks = discovery.all_ranks(optimizer) if together else discovery.alone()
+        task, plan = hosted_task(WatchedTask, cfg, module, optimizer, ranks=ranks)
+        optimization = task.run_state.optimization
+        assert isinstance(task, WatchedTask) and isinstance(optimization, HostsOptimization)
+        optimization.shares_model = True
+        engine = Engine(task, plan, save_config)
+        engine.control.listeners.append(self._count_incident)
+        run = ObservedRun(engine, self._recorder, prefixes)
+        task.explain_other_calls = partial(self._explain_other_calls, run)
+        self.folder = self.folder or task.checkpoint_folder
+        self.open.append(run)
+        self._count += 1
+        return run
+
+    def _next_folder(self, rank: int) -> Path:
+        asked = self._cfg.CHECKPOINT.DIR
+        if self.folder is None:
+            given = asked and self._working_folder / Path(asked).expanduser()
+            self.folder = given or new_default_folder(self._working_folder)
+        name = "-".join([f"rank{rank}"] * (rank > 0) + [str(self._count + 1)] * (self._count > 0))
+        return self.folder / name
+
+    def _count_incident(self, _: Incident) -> None:
+        self.incidents += 1
+
+    def _explain_other_calls(self, run: ObservedRun) -> Incident | None:
+        """In the order in which they ran, so that a model is not blamed for its input."""
+        own = {id(call["random"]) for x in run.task.step_batches for call in x.sample["calls"]}
+        recent: list[Invocation] = [
+            invocation
+            for model in self._recorder.models
+            for invocation in (model.latest.values() if model.is_alive else ())
+            if invocation.time > run.step_began or not run.task.iteration
+            if id(invocation.call["random"]) not in own
+        ]
+        for invocation in sorted(recent, key=lambda x: x.time):
+            model = invocation.model
+            module, prefixes = discovery.as_one_module(
+                [model], labelled=run.prefixes.get(model) != ""
+            )
+            name = ".".join(filter(None, [prefixes[model], invocation.name]))
+            buffers = next((x.engine.buffers for x in self.of(model)), model.buffers)
+            found = explain_calls(self._cfg, module, [invocation.call | {"module": name}], buffers)
+            if found is not None and found.module is not None:
+                return found
+        return None
+
+    def _note_parameters(self, run: ObservedRun, optimizer: Optimizer) -> None:
+        """Another optimizer may yet come for those that this one lacks, so the verdict waits."""
+        own, self._left_out[run] = parameters_of(optimizer), []
+        for path, module in run.task.base_model.named_modules():
+            for name, parameter in module.named_parameters(path, recurse=False):
+                if parameter in own:
+                    self._optimized.add(module)
+                elif parameter.grad is not None:
+                    self._left_out[run].append((name, module))
+
+    def close_freed(self) -> None:
+        if self._freed:
+            while self._freed:
+                self.close(self._freed.pop())
+            gc.collect()  # an engine's parts refer to each other, and to the model
+
+    def close(self, run: ObservedRun, end: Callable[[], None] | None = None) -> None:
+        """`end` is for a run that fails."""
+        if run not in self.open:
+            return
+        self.open.remove(run)
+        left_out = self._left_out.pop(run, None)
+        self.steps += run.task.iteration if left_out is not None else 0
+        if end is not None:
+            end()
+        for model in run.prefixes:
+            if model.passes and model.passes[-1].is_used and not self.of(model):
+                model.passes.clear()  # their graphs hold its parameters
+        if not run.engine.is_open:
+            return
+        with run.running():
+            if left_out is None:
+                report_untrained(run.task, NO_STEP)
+            elif names := [name for name, module in left_out if module not in self._optimized]:
+                message = (
+                    f"these parameters get gradients, and no optimizer has stepped them: "
+                    f"{some(names)}.\nBuild the optimizer after the model is complete, or freeze "
+                    "them with requires_grad_(False)."
+                )
+                run.task.report(Incident("unoptimized_parameters", message, parameters=names))
+            check_updates(run.task)
+            if run.engine.parallelism.is_distributed:
+                run.engine.leave()
+            else:
+                run.engine.end_phase(can_save=False)
+                run.engine.finish()

@@ -1,0 +1,292 @@
+"""Following a script through torch's global hooks, from its start to its end."""
+
+from __future__ import annotations
+
+import os
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
+from typing import Any
+
+import torch
+from omegaconf import DictConfig
+from torch import Tensor, nn
+from torch.nn.modules.module import register_module_parameter_registration_hook
+from torch.optim import Optimizer
+from torch.optim.optimizer import (
+    register_optimizer_step_post_hook,
+    register_optimizer_step_pre_hook,
+)
+
+from hookreg.config.hosted import onlooker_config
+from hookreg.core import torch_internals
+from hookreg.core.buffers import BufferSnapshot
+from hookreg.core.errors import ConfigError, TrainingAborted
+from hookreg.core.incident import Incident
+from hookreg.core.state.optimization import parameters_of
+from hookreg.core.structure import watching_registrations
+from hookreg.diagnose.hosted import WatchedTask
+from hookreg.engine.logs import logging_for
+from hookreg.integrations.hosting import StopRequested
+from hookreg.integrations.observing.crashes import locate
+from hookreg.integrations.observing.passes import Model, PassRecorder, callers
+from hookreg.integrations.observing.run import PATIENCE, ObservedRun
+from hookreg.integrations.observing.top_level import calling_frame
+from hookreg.integrations.watching import discovery
+from hookreg.integrations.watching.runs import Runs, say
+from hookreg.integrations.watching.stalls import StallWatch
+
+Arguments = tuple[tuple[Any, ...], dict[str, Any]]
+_active: list[Watcher] = []
+
+
+@contextmanager
+def watch(overrides: Sequence[str] | DictConfig = ()) -> Iterator[None]:
+    """Guard whatever is trained inside the block, with no change to that code."""
+    if _active:
+        raise ConfigError("This code is being watched already.")
+    watcher = Watcher(onlooker_config(overrides, WatchedTask.host, ()))
+    _active.append(watcher)
+    try:
+        yield
+    except StopRequested:
+        watcher.end(None)
+    except BaseException as error:
+        watcher.end(error)
+        raise
+    else:
+        watcher.end(None)
+    finally:
+        _active.clear()
+
+
+def _leave_child_alone() -> None:
+    """A forked process, such as a loader's worker, must not write to its parent's run."""
+    while _active:
+        _active.pop().hooks.close()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_leave_child_alone)
+
+
+class Watcher:
+    def __init__(self, cfg: DictConfig) -> None:
+        self._recorder = PassRecorder(self._before_call, self._accepts)
+        self._runs = Runs(cfg, self._recorder)
+        self._stalls = StallWatch(cfg.DDP.stall_timeout, self._report_stall)
+        self._early_stalls: list[Incident] = []  # from before there was a folder
+        self._is_announced = self._has_shards = False
+        self._stepping: int | None = None  # the id of the frame of the outermost `step`
+        self._checked: ObservedRun | None = None  # whose update is under way
+        self._held_back: list[tuple[Tensor, Tensor]] = []  # the gradients of a skipped step
+        self._errors: dict[ObservedRun, BaseException] = {}
+        self.hooks = ExitStack()
+        self.hooks.enter_context(register_optimizer_step_pre_hook(self._before_step))
+        self.hooks.enter_context(register_optimizer_step_post_hook(self._after_step))
+        self.hooks.enter_context(register_module_parameter_registration_hook(self._on_parameter))
+        # A run may end inside that hook, when torch's table of such hooks must not change.
+        self.hooks.enter_context(watching_registrations())
+        self.hooks.callback(self._recorder.calls.stop)
+        self._recorder.calls.start()
+        action = "stops the script"
+        if cfg.HOOKS.NAN.ACTION == "skip":
+            action = "skips its update, but the script's scheduler and counters still advance"
+        nan = f" A NaN {action}." * cfg.HOOKS.CHECK_NAN
+        say(f"watching for NaNs, crashes, hangs and silent faults.{nan}")
+
+    # Models.
+
+    def _accepts(self, model: nn.Module) -> bool:
+        if not (is_whole := discovery.is_whole(model)):
+            self._has_shards = True
+            self._runs.notice(
+                f"{type(model).__name__} is sharded, so no optimizer is watched. For fully_shard, "
+                "use hookreg.attach."
+            )
+        return is_whole
+
+    def _on_parameter(self, *_: object) -> None:
+        """A new model may need the memory of one whose optimizer is gone."""
+        if not torch.compiler.is_compiling():
+            self._runs.close_freed()
+
+    def _before_call(self, model: Model) -> None:
+        self._stalls.progress += 1
+        self._runs.close_freed()
+        if not self._is_announced and model.ddp() is not None:
+            self._is_announced = True
+            discovery.announce_rank()
+        for run in self._runs.open:
+            run.first_call = run.first_call or time.perf_counter()
+        if not model.passes and not (torch.is_grad_enabled() or model.root.training):
+            return
+        for run in (runs := self._runs.of(model) or self._before_any_step(model)):
+            with self._guarding(run):
+                run.before_call()
+        if model.passes and model.passes[-1].is_used:
+            model.passes.clear()
+        is_first = not (model.passes or (model.buffers and self._recorder.awaits_backward))
+        if not runs and is_first and any(p.requires_grad for p in model.root.parameters()):
+            model.buffers = BufferSnapshot(model.root)
+            model.buffers.take()
+
+    def _before_any_step(self, model: Model) -> list[ObservedRun]:
+        """A GradScaler never steps a model that is broken from the start."""
+        if not (model.passes and model.root.training) or model.passes[-1].is_used:
+            return []
+        loss = model.passes[-1].loss
+        if model.drops >= PATIENCE or (loss is not None and not loss.isfinite()):
+            return [self._runs.without_optimizer([model])]
+        return []
+
+    # Optimizers.
+
+    def _before_step(
+        self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Arguments | None:
+        if torch.compiler.is_compiling() or self._has_shards:
+            return None
+        if torch_internals.backward_pass_id() is not None:
+            self._runs.notice("an optimizer that steps inside the backward pass is not watched.")
+            return None
+        frame = calling_frame()
+        # An optimizer may step another, or call the `step` of its base class.
+        if self._stepping is not None and any(
+            id(x) == self._stepping and x.f_code is frame.f_code for x in callers(frame.f_back)
+        ):
+            return None
+        self._stepping = id(frame)
+        if callable(closure := kwargs.get("closure")):
+            return args, kwargs | {"closure": partial(self._evaluate, optimizer, closure)}
+        if len(args) > 1 and callable(args[1]):
+            return (args[0], partial(self._evaluate, optimizer, args[1]), *args[2:]), kwargs
+        self._check(optimizer)
+        return None
+
+    def _evaluate(self, optimizer: Optimizer, closure: Callable[[], Any]) -> Any:
+        """Each evaluation counts as a step, since the weights may change between two."""
+        self._close_step()
+        loss = closure()
+        self._check(optimizer)
+        return loss
+
+    def _after_step(self, *_: object) -> None:
+        if not torch.compiler.is_compiling() and id(calling_frame()) == self._stepping:
+            self._stepping = None
+            self._close_step()
+
+    def _check(self, optimizer: Optimizer) -> None:
+        self._close_step()
+        self._stalls.progress += 1
+        if all(p.grad is None for group in optimizer.param_groups for p in group["params"]):
+            return
+        if optimizer not in self._runs.by_optimizer:
+            self._runs.by_optimizer[optimizer] = self._runs.for_optimizer(optimizer)
+        if (run := self._runs.by_optimizer[optimizer]) is None:
+            return
+        if run in self._errors:  # the script has caught it, and must not go on to the update
+            raise self._errors[run]
+        with self._guarding(run):
+            if not run.check(_loss_scale(optimizer)):
+                # An optimizer passes over a parameter that has no gradient.
+                parameters = parameters_of(optimizer)
+                self._held_back = [(p, p.grad) for p in parameters if p.grad is not None]
+                for parameter, _ in self._held_back:
+                    parameter.grad = None
+        self._checked = run
+
+    def _close_step(self) -> None:
+        while self._held_back:  # the script may go on to read them
+            parameter, gradient = self._held_back.pop()
+            parameter.grad = gradient.detach().zero_()
+        run, self._checked = self._checked, None
+        if run is not None:
+            with self._guarding(run):
+                run.close_step()
+            if run.engine.control.stop_reason is not None:
+                raise StopRequested
+
+    @contextmanager
+    def _guarding(self, run: ObservedRun) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            self._errors[run] = error
+            raise
+
+    # The end.
+
+    def _report_stall(self, incident: Incident) -> None:
+        """From the watchdog's thread."""
+        if (run := next((x for x in self._runs.open if x.engine.is_open), None)) is None:
+            self._early_stalls.append(incident)
+            say(str(incident), on_any_rank=True)
+            return
+        incident = incident.placed(run.task)
+        with logging_for(run.task), suppress(OSError):
+            run.engine.control.incident_log.record(incident)
+        if not run.engine.parallelism.is_primary:
+            say(str(incident), on_any_rank=True)
+
+    def end(self, error: BaseException | None) -> None:
+        self.hooks.close()
+        self._stalls.close()
+        try:
+            self._end_runs(error)
+        except Exception as failure:  # it must not take the place of the script's error
+            if error is None:
+                raise
+            say(f"the run could not be recorded: {failure!r:.300}")
+
+    def _end_runs(self, error: BaseException | None) -> None:
+        runs, cause = self._runs, _cause_of(error)
+        if isinstance(cause, Exception) and cause not in self._errors.values():
+            self._explain(cause)
+            if cause is not error:  # the script has printed it, without the note
+                for note in getattr(cause, "__notes__", ())[-1:]:
+                    say(note.replace("\n  ", "\n"), on_any_rank=True)
+        if runs.folder is None and (discovery.own_rank() == 0 or self._early_stalls):
+            runs.without_optimizer([])
+        for run in runs.open[:1]:
+            for incident in self._early_stalls:
+                run.engine.control.incident_log.write(incident.placed(run.task))
+        for run in list(runs.open):
+            runs.close(run, None if cause is None else partial(run.engine.fail, cause, save=True))
+        if cause is None and runs.steps:
+            found = f"{runs.incidents} incident{'s' * (runs.incidents > 1)}"
+            say(
+                f"watched {runs.steps:,} steps, with {found if runs.incidents else 'no incident'}. "
+                f"For its page, run: hookreg report {runs.folder}"
+            )
+
+    def _explain(self, error: Exception) -> None:
+        stage, invocations = locate(error, self._recorder)
+        runs, run = self._runs, self._checked
+        if isinstance(error, TrainingAborted):
+            return
+        if run is not None:
+            stage, invocations = "optimizer", []
+        elif invocations:
+            model = invocations[0].model
+            run = next(iter(runs.of(model)), None) or runs.without_optimizer([model])
+        else:
+            run = next((x for x in runs.open if x.engine.is_open), None)
+            run = run or runs.without_optimizer([x for x in self._recorder.models if x.is_alive])
+        runs.close(run, partial(run.fail, error, stage, invocations))
+
+
+def _loss_scale(optimizer: Optimizer) -> float | None:
+    """A GradScaler leaves it to a fused optimizer to unscale, and to pass over an overflow."""
+    if getattr(optimizer, "found_inf", None) is None:
+        return None
+    scale = getattr(optimizer, "grad_scale", None)
+    return 1.0 if scale is None else float(scale)
+
+
+def _cause_of(error: BaseException | None) -> BaseException | None:
+    """Hydra, for one, prints an exception and then exits. An exit with 0 is an ordinary end."""
+    if not isinstance(error, SystemExit):
+        return error
+    return (error.__context__ or error) if error.code else None
