@@ -3,7 +3,7 @@ BIN := .venv/bin
 ECOSYSTEM := .venv-ecosystem
 READY := .venv/.installed
 
-.PHONY: run test test-slow test-gpu test-ecosystem test-sharded test-slurm test-versions lint drill soak compat bench bench-ddp
+.PHONY: run test test-slow test-gpu test-ecosystem test-sharded test-slurm test-versions lint docs drill soak compat bench bench-ddp
 
 run: $(READY)
 	$(BIN)/hookreg train $(ARGS)
@@ -39,6 +39,9 @@ lint: $(READY)
 	! grep -rnE '(torch|dist|nn)(\.\w+)*\._[a-zA-Z]\w*_\b' hookreg --include='*.py' --exclude=torch_internals.py
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+docs: $(READY)
+	$(BIN)/python docs/generate.py
 
 drill: $(READY)
 	PYTHONPATH=tests $(BIN)/python -m pytest -q -p drill

@@ -1,18 +1,18 @@
 import re
-import shlex
+import runpy
 
 import pytest
-import yaml
 from drill import FAULTS
-from support import ROOT
+from manual import run_page
+from support import ROOT, make_task
 
 import hookreg
-from hookreg.config.schema import schema
 from hookreg.config.search_path import CONF
 from hookreg.core.hook import EVENTS, handles
+from hookreg.core.incident_kinds import KINDS
 from hookreg.core.registry import REGISTERED
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 
 
 def table(page, heading):
@@ -23,12 +23,20 @@ def table(page, heading):
     return {first.strip("`"): rest for first, *rest in cells}
 
 
-def test_the_key_table_is_the_schema():
-    documented = {
-        key: {} if default == "by group" else yaml.safe_load(default.strip("`"))
-        for key, (default, _) in table("configuration.md", "Keys").items()
-    }
-    assert documented == {name: key.default for name, key in schema().items()}
+def test_the_generated_pages_are_up_to_date():
+    for name, write in runpy.run_path(str(ROOT / "docs/generate.py"))["PAGES"].items():
+        assert (ROOT / "docs" / name).read_text() == write(), "Run `make docs`."
+
+
+def test_every_kind_of_incident_is_listed():
+    source = "".join(path.read_text() for path in (ROOT / "hookreg").rglob("*.py"))
+    reported = set(re.findall(r'(?:Incident\(\s*|KIND = )"(\w+)"', source))
+    assert reported == {kind for section in KINDS.values() for kind in section}
+
+
+def test_a_misspelt_kind_gets_a_notice():
+    task = make_task("HOOKS.IGNORE_INCIDENTS=[not_lerning,stall,mine]")
+    assert [x.rpartition(". ")[2] for x in task.notices] == ["Did you mean not_learning?"]
 
 
 def test_the_group_table_is_the_conf_folder():
@@ -54,25 +62,19 @@ def test_every_event_hook_and_public_name_is_documented():
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
-    links = re.findall(r"\]\((?!http)([^)#]+)", page.read_text())
-    assert [link for link in links if not (page.parent / link).exists()] == []
+    for link in re.findall(r"\]\((?!http)([^)]+)", page.read_text()):
+        file, _, anchor = link.partition("#")
+        target = page.parent / file if file else page
+        assert target.exists(), link
+        headings = re.findall(r"^#+ (.*)", target.read_text() if anchor else "", re.MULTILINE)
+        anchors = [re.sub(r"[^\w -]", "", x.lower()).replace(" ", "-") for x in headings]
+        assert not anchor or anchor in anchors, link
 
 
-def test_the_readmes_python_runs():
-    namespace = {}
-    for code in re.findall(r"```python\n(.*?)```", PAGES[0].read_text(), re.DOTALL):
-        exec(code, namespace)
-    assert namespace["run"].task.updates == 20 and "weight_norm" in REGISTERED
-    assert namespace["metrics"]["iteration"] == 24
-
-
-@pytest.mark.filterwarnings("ignore::UserWarning:torchmetrics")
-def test_the_component_commands_run(command):
-    text = (ROOT / "docs/configuration.md").read_text().replace("\\\n", "")
-    examples = re.findall(r"^hookreg (train (?!.*my_module).*)", text, re.MULTILINE)
-    assert len(examples) == 4
-    for example in examples:
-        assert command(*shlex.split(example), "OPTIMIZER.max_iterations=2").status == 0
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("page", [x for x in PAGES if "```" in x.read_text()], ids=lambda x: x.name)
+def test_every_block_runs(page):
+    run_page(page)
 
 
 def test_the_drill_names_tests_that_exist():

@@ -17,10 +17,12 @@ from hookreg.config.self_supervised import is_self_supervised, label_meters
 from hookreg.config.settings import in_sweep
 from hookreg.config.validation import Config
 from hookreg.core import schedulers
+from hookreg.core.errors import did_you_mean
 from hookreg.core.hook import switches_of
+from hookreg.core.incident_kinds import KINDS
 from hookreg.core.keys import leaves
 from hookreg.core.registry import REGISTERED
-from hookreg.core.settings import Host, RunConfig
+from hookreg.core.settings import HooksConfig, Host, RunConfig
 from hookreg.core.splits import ROLES, Splits
 from hookreg.core.state.optimization import Optimization, OptimizerConfig
 from hookreg.core.task import Task
@@ -55,6 +57,10 @@ def inactive_keys(
     notices = []
     if os.environ.get("TORCHELASTIC_MAX_RESTARTS", "0") != "0" and not config[CheckpointConfig].DIR:
         notices.append("Without CHECKPOINT.DIR, a restart by torchrun begins a new run.")
+    kinds = [kind for section in KINDS.values() for kind in section]
+    for kind in config[HooksConfig].IGNORE_INCIDENTS:  # a hook may have kinds of its own
+        if kind not in kinds and (hint := did_you_mean(kind, kinds)):
+            notices.append(f"HOOKS.IGNORE_INCIDENTS: {kind} is no built-in kind.{hint}")
     reasons = [
         *_replaced(config, given),
         *_inactive(config, given, device, splits),

@@ -28,11 +28,26 @@ Section = TypeVar("Section")
 
 @dataclass(frozen=True)
 class MachineConfig:
+    """
+    Config:
+        DEVICE: `auto`, `cpu`, `cuda`, `cuda:1`, `mps` and so on. `auto` takes the device that your
+            model is on, or else the accelerator.
+    """
+
     DEVICE: str = "auto"
 
 
 @dataclass(frozen=True)
 class ModelConfig:
+    """
+    Config:
+        NET: The network.
+        COMPILE: Use `torch.compile`. May be a mapping of its arguments, such as `{mode:
+            max-autotune}`.
+        ACTIVATION_CHECKPOINTING: Recompute the units of `FSDP.wrap` in the backward pass, sharded
+            or not.
+    """
+
     NET: dict[str, Any] = field(default_factory=dict)
     COMPILE: bool | dict[str, Any] = False
     ACTIVATION_CHECKPOINTING: bool = False
@@ -40,6 +55,13 @@ class ModelConfig:
 
 @dataclass(frozen=True)
 class FsdpConfig:
+    """
+    Config:
+        strategy: How to shard the model: `none`, `full` or `hybrid`.
+        wrap: Class names or module globs that become units; by default the repeated blocks.
+        shard_size: Ranks in a shard group under `hybrid`; by default those of one machine.
+    """
+
     strategy: Literal["none", "full", "hybrid"] = "none"
     wrap: list[str] = field(default_factory=list)
     shard_size: PositiveInt | None = None
@@ -47,11 +69,21 @@ class FsdpConfig:
 
 @dataclass(frozen=True)
 class SyncBnConfig:
+    """
+    Config:
+        CONVERT_BN_TO_SYNC_BN: Convert BatchNorm to SyncBatchNorm, with several GPUs.
+    """
+
     CONVERT_BN_TO_SYNC_BN: bool = False
 
 
 @dataclass(frozen=True)
 class SweepConfig:
+    """
+    Config:
+        METRIC: What a sweeper optimises, and a sweep is ranked by.
+    """
+
     METRIC: str | None = None
 
 
@@ -90,7 +122,7 @@ class Key:
 def schema() -> dict[str, Key]:
     keys: dict[str, Key] = {}
     for section in SECTIONS:
-        keys |= _keys_of(section, _key_names(section))
+        keys |= _keys_of(section, key_names(section))
     for _, hook_class in sorted(REGISTERED.items()):
         for switch in switches_of(hook_class):
             if switch.default is not None:
@@ -102,12 +134,12 @@ def schema() -> dict[str, Key]:
 def read_section(values: Mapping[str, Any], section: type[Section]) -> Section:
     """`values` has the checked value of each key."""
     try:
-        return section(**{name: values[key] for name, key in _key_names(section).items()})
+        return section(**{name: values[key] for name, key in key_names(section).items()})
     except ValueError as error:
         raise ConfigError(f"{SECTIONS[section].rstrip('.')}: {error}") from None
 
 
-def _key_names(section: type) -> dict[str, str]:
+def key_names(section: type) -> dict[str, str]:
     return {name: SECTIONS[section] + name for name in options_of(section).named}
 
 

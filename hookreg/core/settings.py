@@ -13,7 +13,22 @@ Section = TypeVar("Section")
 
 @dataclass(frozen=True)
 class RunConfig:
-    """The keys that are in no section. As in all such classes, a field's name is its key."""
+    """The keys that are in no section. As in all such classes, a field's name is its key.
+
+    Config:
+        IMPORTS: Modules or `.py` files to import first, so that they can register hooks and
+            components.
+        USER: Your own keys, unchecked.
+        TASK: A built-in task, or the import path of a `Task` subclass.
+        LOSS: The loss.
+        SEED_VALUE: Seeds what hookreg builds: network, shuffling, augmentation. Given a model in
+            Python, it leaves the global generators alone.
+        TEST_MODEL: Run test phases, on any split.
+        TEST_ONLY: Evaluate the test data (or else the validation data) and the extra sets, with no
+            training.
+        TEST_EVERY_NUM_EPOCH: Test after epochs 0, n, 2n, ..., and at the end.
+        TEST_EVERY_NUM_ITERS: Test every n iterations instead, and at the end.
+    """
 
     IMPORTS: list[str] = field(default_factory=list)
     USER: dict[Any, Any] | None = field(default_factory=dict)
@@ -28,6 +43,11 @@ class RunConfig:
 
 @dataclass(frozen=True)
 class HooksConfig:
+    """
+    Config:
+        IGNORE_INCIDENTS: Kinds of warning to leave out.
+    """
+
     IGNORE_INCIDENTS: list[str] = field(default_factory=list)
 
 

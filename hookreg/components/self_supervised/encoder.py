@@ -21,6 +21,13 @@ class Encoded(TypedDict):
 
 @dataclass(frozen=True)
 class HeadShape:
+    """
+    Config:
+        hidden: The hidden layers of a self-supervised loss's head.
+        batch_norm: Whether those layers have BatchNorm.
+        in_features: How many features the trunk gives; by default measured on a sample.
+    """
+
     hidden: tuple[PositiveInt, ...] = (512,)
     batch_norm: bool = True
     in_features: PositiveInt | None = None

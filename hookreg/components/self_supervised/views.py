@@ -21,7 +21,20 @@ _WIDEST = 4 / 3  # a crop's aspect ratio, over the image's
 
 @dataclass(frozen=True)
 class RandomViews:
-    """A `size` is a share of the image's side, and an `area` a range of shares to crop."""
+    """A `size` is a share of the image's side, and an `area` a range of shares to crop.
+
+    Config:
+        count: Large views of each image, for a self-supervised loss.
+        size: The side of a large view, as a share of the image's.
+        area: The range of shares of the image that a large view shows.
+        small_count: Small views of each image.
+        small_size: The side of a small view.
+        small_area: The range of shares of the image that a small view shows.
+        flip: The chance of a flip from left to right.
+        jitter: Brightness, contrast and saturation change by up to this share.
+        grayscale: The chance that an RGB view loses its colour.
+        noise: The standard deviation of Gaussian noise.
+    """
 
     count: PositiveInt = 2
     size: Share = 1.0

@@ -26,6 +26,20 @@ NamedParameters = list[tuple[str, nn.Parameter]]
 
 @dataclass(frozen=True)
 class OptimizerConfig:
+    """
+    Config:
+        num_epochs: Passes over the training data.
+        max_iterations: The length of the run in steps, in place of `num_epochs`.
+        accumulate_steps: Gradient accumulation: batches for each update.
+        regularize_bn: Weight decay on norm layers: torch's, and any class named `*Norm`.
+        regularize_bias: Weight decay on biases.
+        param_groups: Groups of parameters with their own rate or decay, or frozen.
+        pass_model: Give the optimizer's factory the model in place of parameters.
+        scheduler_unit: When a scheduler of yours steps: `steps` or `epochs`.
+        scheduler_metric: What a plateau scheduler follows.
+        lr_schedule: The learning rate schedule.
+    """
+
     num_epochs: PositiveInt = 20
     max_iterations: PositiveInt | None = None
     accumulate_steps: PositiveInt = 1
@@ -43,6 +57,11 @@ class OptimizerConfig:
 
 @dataclass(frozen=True)
 class AmpConfig:
+    """
+    Config:
+        dtype: Mixed precision: `fp32`, `bf16` or `fp16`.
+    """
+
     dtype: Literal["fp32", "bf16", "fp16"] = "fp32"
 
     @property

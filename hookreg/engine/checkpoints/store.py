@@ -32,6 +32,16 @@ FORMAT_VERSION = 1
 
 @dataclass(frozen=True)
 class CheckpointConfig:
+    """
+    Config:
+        DIR: The run folder; by default a new one under `outputs/`. Naming an existing one resumes
+            it.
+        INIT_FROM: A checkpoint, state dict, `.safetensors` file or run folder to take weights
+            from.
+        KEEP_LAST: How many checkpoints to keep; `null` for all.
+        TRAINABLE_ONLY: Leave frozen parameters out.
+    """
+
     DIR: Path | None = None
     INIT_FROM: Path | None = None
     KEEP_LAST: PositiveInt | None = 3

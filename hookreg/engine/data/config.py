@@ -13,6 +13,15 @@ ComponentSpec = dict[str, Any] | str | None  # text is short for {name: text}
 
 @dataclass(frozen=True)
 class DataConfig:
+    """
+    Config:
+        ROOT: The folder or file of data on disk.
+        NUM_DATALOADER_WORKERS: Worker processes. A `TensorDataset` needs none: it is indexed a
+            batch at a time.
+        MAX_BAD_SAMPLES: How many distinct samples that raise when read may be left out.
+        EXTRA: Further sets to evaluate, by name.
+    """
+
     ROOT: Path | None = None
     NUM_DATALOADER_WORKERS: NonNegativeInt = 0
     MAX_BAD_SAMPLES: NonNegativeInt = 0
@@ -21,6 +30,17 @@ class DataConfig:
 
 @dataclass(frozen=True)
 class TrainDataConfig:
+    """
+    Config:
+        DATASET: The training data.
+        BATCHSIZE_PER_REPLICA: The batch size on each rank.
+        DROP_LAST: Leave out a short last batch.
+        DATA_LIMIT: If positive, use only this many samples.
+        COLLATE_FUNCTION: How samples become a batch: `pad`, `list` or yours.
+        SAMPLER: `class_balanced`, `length_buckets` or your own. By default the data is shuffled.
+        BATCH_TRANSFORM: Changes each batch on the device, as mixup does.
+    """
+
     DATASET: dict[str, Any] = field(default_factory=dict)
     BATCHSIZE_PER_REPLICA: PositiveInt = 32
     DROP_LAST: bool = False
@@ -32,6 +52,14 @@ class TrainDataConfig:
 
 @dataclass(frozen=True)
 class TestDataConfig:
+    """
+    Config:
+        DATASET: The test data; may be empty.
+        BATCHSIZE_PER_REPLICA: The batch size; by default that of training.
+        DATA_LIMIT: If positive, use only this many samples.
+        COLLATE_FUNCTION: The collate function; by default that of training.
+    """
+
     DATASET: dict[str, Any] | None = field(default_factory=dict)
     BATCHSIZE_PER_REPLICA: PositiveInt | None = None
     DATA_LIMIT: int = -1
@@ -40,5 +68,14 @@ class TestDataConfig:
 
 @dataclass(frozen=True)
 class ValDataConfig(TestDataConfig):
+    """
+    Config:
+        DATASET: The validation data.
+        BATCHSIZE_PER_REPLICA: The batch size; by default that of the test data.
+        DATA_LIMIT: If positive, use only this many samples.
+        COLLATE_FUNCTION: The collate function; by default that of training.
+        FRACTION: The share of the training data to hold out for validation.
+    """
+
     DATASET: dict[str, Any] | None = None
     FRACTION: Annotated[float, Field(gt=0, lt=1)] | None = None

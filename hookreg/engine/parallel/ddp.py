@@ -38,6 +38,14 @@ _SHARED_KEYS = {
 
 @dataclass(frozen=True)
 class DdpConfig:
+    """
+    Config:
+        uneven_inputs: What to do when a rank runs out of data first: `continue`, `stop` or
+            `error`.
+        find_unused_parameters: Keep training when a parameter gets no gradient on some rank.
+        stall_timeout: Seconds without progress that count as a stall, also in one process.
+    """
+
     uneven_inputs: Literal["continue", "stop", "error"] = "continue"
     find_unused_parameters: bool = False
     stall_timeout: PositiveFloat = 600

@@ -27,6 +27,13 @@ _ARRIVAL_TIMEOUT = timedelta(minutes=30)
 
 @dataclass(frozen=True)
 class DistributedConfig:
+    """
+    Config:
+        NUM_PROC_PER_NODE: Above 1, `hookreg train` starts the ranks itself.
+        NUM_NODES: Machines in the job.
+        RENDEZVOUS: `HOST:PORT` on one of them, where the nodes meet.
+    """
+
     NUM_PROC_PER_NODE: PositiveInt = 1
     NUM_NODES: PositiveInt = 1
     RENDEZVOUS: str | None = None

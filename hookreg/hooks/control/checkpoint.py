@@ -13,7 +13,14 @@ from hookreg.core.task import Task
 
 @register_hook("checkpoint")
 class Checkpoint(Hook):
-    """A hook that comes after it finds the file. With none, a large one may be written later."""
+    """A hook that comes after it finds the file. With none, a large one may be written later.
+
+    Config:
+        every_phases: Save after train phases 0, n, 2n, ...; 0 for never.
+        every_iterations: If positive, also save every n iterations.
+        best_metric: Also keep the best checkpoint by this metric, as `best.pt`.
+        best_mode: `min` or `max`. `auto` minimises a loss, and asks a meter's `higher_is_better`.
+    """
 
     stage = Stage.SAVE
     reads_checkpoints = False

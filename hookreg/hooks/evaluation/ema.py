@@ -29,6 +29,16 @@ METERS_KEY = "HOOKS.EMA_MODEL.ENABLE_EMA_METERS"
 
 @register_hook("ema")
 class Ema(Hook):
+    """
+    Config:
+        HOOKS.EMA_MODEL.ENABLE_EMA_METERS: Keep a moving average of the weights, and evaluate it.
+        HOOKS.EMA_MODEL.SAVE_EMA_MODEL: Keep and save an exponential moving average of the weights.
+        decay: The share of the old average that each update keeps.
+        every: Update the average once in this many updates.
+        warmup: The share of the run in which the average is a plain copy of the model.
+        device: Where the average is kept: `gpu` for the run's device, or `cpu`.
+    """
+
     stage = Stage.REPORT  # after any hook that changes the weights in `on_update`
     optional_events = ("on_phase_start", "on_phase_end")
     reads_checkpoints = False

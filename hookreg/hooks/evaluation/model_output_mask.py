@@ -20,7 +20,12 @@ KEY = "METERS.model_output_mask"
 
 @register_hook("model_output_mask")
 class ModelOutputMask(Hook):
-    """The loss and the guards see the output as it is."""
+    """The loss and the guards see the output as it is.
+
+    Config:
+        METERS.model_output_mask: Hide from the meters the classes that the test data lacks. The
+            other keys of `METERS` are meters, which the `DATA` group sets.
+    """
 
     needs_runner = True
     config_switch = Switch(KEY, default=False)

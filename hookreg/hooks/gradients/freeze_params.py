@@ -19,6 +19,12 @@ KEY = "MODEL.TEMP_FROZEN_PARAMS_ITER_MAP"
 
 @register_hook("freeze_params")
 class FreezeParams(Hook):
+    """
+    Config:
+        entries: Pairs of a parameter name or glob, and the iterations to freeze it for:
+            `[[head.*,100]]`.
+    """
+
     config_switch = Switch(KEY)
     config_keys: ClassVar[Mapping[str, str]] = {"entries": KEY}
 

@@ -19,6 +19,13 @@ from hookreg.core.task import Task
 
 @register_hook("grad_clip")
 class GradClip(Hook):
+    """
+    Config:
+        MODEL.GRAD_CLIP.USE_GRAD_CLIP: Clip the gradients by their total norm.
+        max_norm: The largest norm that all gradients together may have.
+        norm_type: The order of the norm; may be `inf`.
+    """
+
     after = ("freeze_params",)  # a gradient that is about to be dropped must not count
     repeats_in_closure = True
     config_switch = Switch("MODEL.GRAD_CLIP.USE_GRAD_CLIP", default=False)

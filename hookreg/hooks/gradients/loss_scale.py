@@ -39,6 +39,11 @@ class DynamicScale:
 
 @register_hook("loss_scale")
 class LossScale(Hook):
+    """
+    Config:
+        setting: The loss scale under fp16: `dynamic`, a number, or a mapping of options.
+    """
+
     stage = Stage.CHECK
     reads_checkpoints = False
     after = ("check_nan",)  # a NaN from the forward pass is no overflow

@@ -25,6 +25,12 @@ _REENTRANT = (
 
 @register_hook("anomalous_params")
 class AnomalousParams(Hook):
+    """
+    Config:
+        OPTIMIZER.detect_anomalous_params: Name parameters that get no gradient or that the
+            optimizer lacks.
+    """
+
     stage = Stage.CHECK
     reads_checkpoints = False
     optional_events = ("on_phase_start",)

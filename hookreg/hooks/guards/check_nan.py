@@ -30,6 +30,16 @@ _NUMERICAL_COMPLAINT = re.compile(
 
 @register_hook("check_nan")
 class CheckNan(Hook):
+    """
+    Config:
+        HOOKS.CHECK_NAN: Catch NaN and infinity before any weight changes, and explain them.
+        action: What to do about a NaN: `stop` the run, or `skip` the step.
+        max_skips: After this many skips in a row, the next bad step stops the run.
+        max_dumps: Incident folders for skipped steps. A step that stops or crashes the run gets
+            one too, unless this is 0.
+        check_weights: Also check the weights and the optimizer's state after each update.
+    """
+
     stage = Stage.CHECK
     reads_checkpoints = False
     optional_events = ("on_phase_start", "on_forward")

@@ -33,6 +33,11 @@ STREAK = 30
 
 @register_hook("dominant_params")
 class DominantParams(Hook):
+    """
+    Config:
+        OPTIMIZER.show_dominant_parameters: Name a parameter that dominates the gradient.
+    """
+
     stage = Stage.CHECK
     after = ("check_nan", "loss_scale")
     config_switch = Switch("OPTIMIZER.show_dominant_parameters", default=True)

@@ -15,6 +15,11 @@ from hookreg.core.task import Task
 
 @register_hook("input_skew")
 class InputSkew(Hook):
+    """
+    Config:
+        threshold: Report a rank that has been out of data for more batches than this.
+    """
+
     stage = Stage.CHECK
     primary_only = True
     config_switch = MANY_RANKS

@@ -21,6 +21,12 @@ _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32}
 
 @register_hook("rank_divergence")
 class RankDivergence(Hook):
+    """
+    Config:
+        every: Compare the replicas' weights every n iterations and after each train phase; `null`
+            for never.
+    """
+
     stage = Stage.CHECK
     reads_checkpoints = False
     optional_events = ("on_phase_end",)

@@ -17,6 +17,11 @@ from hookreg.core.task import Task
 
 @register_hook("cuda_synchronize")
 class CudaSynchronize(Hook):
+    """
+    Config:
+        MODEL.FSDP_CONFIG.FORCE_SYNC_CUDA: Wait for the GPU around each top-level block.
+    """
+
     stage = Stage.SAVE  # after any hook that copies the model, and would copy these with it
     needs_gpu = True
     config_switch = Switch("MODEL.FSDP_CONFIG.FORCE_SYNC_CUDA", default=False)

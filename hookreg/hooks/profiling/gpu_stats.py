@@ -14,6 +14,11 @@ UNDER_WAY = 50  # batches since this launch
 
 @register_hook("gpu_stats")
 class GpuStats(Hook):
+    """
+    Config:
+        HOOKS.LOG_GPU_STATS: With a GPU, log `nvidia-smi`.
+    """
+
     stage = Stage.REPORT
     primary_only = True
     needs_gpu = True

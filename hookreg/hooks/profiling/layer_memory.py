@@ -21,6 +21,18 @@ from hookreg.diagnose.rerun import fresh_sample, run_forward
 
 @register_hook("layer_memory")
 class LayerMemory(WindowHook):
+    """
+    Config:
+        PROFILING.MEMORY_PROFILING.TRACK_BY_LAYER_MEMORY: Record each layer's memory over that
+            window.
+        start: The iteration at which the warm-up starts.
+        warmup: Steps of warm-up, which are not recorded.
+        steps: Steps to record.
+        ranks: The ranks that record.
+        folder: Where to write, relative to the run folder; by default `profile`.
+        stop_after: End the run after the window.
+    """
+
     writes = ("memory_rank_*_iteration_*.json",)
     config_switch = Switch("PROFILING.MEMORY_PROFILING.TRACK_BY_LAYER_MEMORY", default=False)
     config_keys: ClassVar[Mapping[str, str]] = WINDOW_KEYS

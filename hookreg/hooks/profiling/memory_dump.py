@@ -19,6 +19,11 @@ from hookreg.core.task import Task
 
 @register_hook("memory_dump")
 class MemoryDump(Hook):
+    """
+    Config:
+        HOOKS.MEMORY_SUMMARY.DUMP_MEMORY_ON_EXCEPTION: List the live tensors after a failure.
+    """
+
     stage = Stage.PREPARE  # before another hook's answer to the exception allocates or frees any
     output_files = ("memory_rank_*_dump_*.txt",)
     config_switch = Switch("HOOKS.MEMORY_SUMMARY.DUMP_MEMORY_ON_EXCEPTION", default=False)

@@ -16,7 +16,12 @@ from hookreg.core.task import Task
 
 @register_hook("memory_summary")
 class MemorySummary(Hook):
-    """A run that is resumed past that step takes its first."""
+    """A run that is resumed past that step takes its first.
+
+    Config:
+        HOOKS.MEMORY_SUMMARY.PRINT_MEMORY_SUMMARY: With a GPU, log the allocator's summary.
+        iteration: The iteration at which to log that summary.
+    """
 
     stage = Stage.REPORT
     reads_checkpoints = False

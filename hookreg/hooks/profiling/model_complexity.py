@@ -24,6 +24,12 @@ from hookreg.diagnose.rerun import fresh_sample, run_forward
 
 @register_hook("model_complexity")
 class ModelComplexity(Hook):
+    """
+    Config:
+        HOOKS.MODEL_COMPLEXITY.COMPUTE_COMPLEXITY: Count parameters, FLOPs and activations.
+        input_shape: The shape of one sample, to use in place of a real batch.
+    """
+
     stage = Stage.REPORT
     primary_only = True
     output_files = ("complexity.json",)

@@ -19,6 +19,12 @@ from hookreg.core.task import Task
 
 @register_hook("perf_stats")
 class PerfStats(Hook):
+    """
+    Config:
+        HOOKS.PERF_STATS.MONITOR_PERF_STATS: Say where a step's time goes, after each phase.
+        every: If positive, also report every n iterations.
+    """
+
     stage = Stage.PREPARE  # so that a phase's end, with its checkpoint, is no part of its steps
     reads_checkpoints = False
     optional_events = ("on_phase_start", "on_phase_end")

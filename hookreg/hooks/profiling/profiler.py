@@ -20,6 +20,13 @@ _SECTION = "PROFILING.RUNTIME_PROFILING"
 
 @register_hook("profiler")
 class Profiler(WindowHook):
+    """
+    Config:
+        PROFILING.RUNTIME_PROFILING.USE_PROFILER: Run torch.profiler over a window of steps.
+        cpu: Record the host.
+        gpu: Record the GPU, if the run has one.
+    """
+
     reads_checkpoints = False
     optional_events = ("on_phase_start",)
     writes = ("profiler_chrome_trace_rank*.json", "cpu_*_rank*.txt", "cuda_*_rank*.txt")

@@ -22,6 +22,12 @@ if TYPE_CHECKING:
 
 @register_hook("progress")
 class Progress(Hook):
+    """
+    Config:
+        every: Log every n iterations.
+        rolling_steps: If positive, also give speed and ETA over the last n iterations.
+    """
+
     stage = Stage.REPORT
     primary_only = True
     config_switch = True

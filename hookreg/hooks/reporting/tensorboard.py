@@ -42,6 +42,18 @@ _TAGS = {
 
 @register_hook("tensorboard")
 class TensorBoard(Hook):
+    """
+    Config:
+        HOOKS.TENSORBOARD_SETUP.USE_TENSORBOARD: Write to `tb_logs` in the run folder.
+        flush_minutes: Minutes between flushes. It also flushes after each phase and incident.
+        parameters: Histograms of the parameters.
+        gradients: Histograms of their gradients.
+        histograms_every: If positive, write histograms this often, and not only after each train
+            phase.
+        activations_every: If positive, give TensorBoard each layer's activations every n
+            iterations.
+    """
+
     # After the hooks that log, and flushed before the checkpoint that counts on it.
     stage = Stage.SAVE
     reads_checkpoints = False

@@ -1,0 +1,78 @@
+"""Writes the reference pages that follow from the code. Run it with `make docs`."""
+
+import inspect
+import re
+from collections.abc import Iterable, Sequence
+from itertools import groupby
+from pathlib import Path
+
+import yaml
+
+from hookreg.config.schema import SECTIONS, key_names, schema
+from hookreg.core.incident_kinds import KINDS
+from hookreg.core.registry import REGISTERED
+
+HEADER = "<!-- Written by docs/generate.py. Change the code, and run `make docs`. -->\n"
+KEYS = """
+# Config keys
+
+Set a key on the command line, as in `OPTIMIZER.num_epochs=5`, or in a file.
+[Configuration](configuration.md) explains groups and components. An optimizer's arguments, such as
+`OPTIMIZER.lr`, come with its option. A hook with no keys here takes its options under
+`HOOKS.<name>`; see [Built-in hooks](built-in-hooks.md).
+"""
+INCIDENTS = """
+# Incident kinds
+
+An incident is a fault that hookreg has found. It is printed, and added to `incidents.jsonl` in the
+run folder. To silence a kind of warning, list it in `HOOKS.IGNORE_INCIDENTS`. [Guards](guards.md),
+[Silent faults](silent-faults.md) and [Checking a setup](check.md) say how each is detected.
+"""
+
+
+def table(columns: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    lines = [f"| {' | '.join(row)} |" for row in (columns, *rows)]
+    return "\n".join([lines[0], "|---" * len(columns) + "|", *lines[1:]])
+
+
+def meanings() -> dict[str, str]:
+    """From the `Config:` part of the docstring of each section and each hook."""
+    owners = {section: key_names(section) for section in SECTIONS}
+    owners |= {hook: hook.config_keys for hook in REGISTERED.values()}
+    found = {}
+    for owner, keys in owners.items():
+        entries = inspect.cleandoc(owner.__doc__ or "").partition("Config:\n")[2]
+        for name, text in re.findall(r"^ {4}([\w.]+): (.*(?:\n {8}.*)*)", entries, re.MULTILINE):
+            found[keys.get(name, name)] = " ".join(text.split()).removesuffix(".")
+    return found
+
+
+def section_of(key: str) -> str:
+    return key.partition(".")[0] if "." in key else ""
+
+
+def keys_page() -> str:
+    keys, meaning, page = schema(), meanings(), HEADER + KEYS
+    for section, names in groupby(sorted(keys, key=section_of), section_of):
+        rows = [(f"`{name}`", default(keys[name].default), meaning[name]) for name in names]
+        page += f"\n## {section or 'Top level'}\n\n{table(['Key', 'Default', 'Meaning'], rows)}\n"
+    return page
+
+
+def default(value: object) -> str:
+    return f"`{yaml.safe_dump([value], default_flow_style=True, width=200).strip()[1:-1]}`"
+
+
+def incidents_page() -> str:
+    page = HEADER + INCIDENTS
+    for title, kinds in KINDS.items():
+        rows = [(f"`{name}`", *kind) for name, kind in kinds.items()]
+        page += f"\n## {title}\n\n{table(['Kind', 'What happened', 'What to do'], rows)}\n"
+    return page
+
+
+PAGES = {"keys.md": keys_page, "incidents.md": incidents_page}
+
+if __name__ == "__main__":
+    for name, write in PAGES.items():
+        Path(__file__).with_name(name).write_text(write(), encoding="utf-8")
