@@ -37,7 +37,7 @@ def main() -> None:
         spent.clear()
         ticks: list[float] = []
         tick = lambda ticks=ticks: ticks.append(time.perf_counter())  # noqa: E731
-        hookreg_loop(*case, tick, "HOOKS.IGNORE_INCIDENTS=[not_learning]")
+        hookreg_loop(*case, tick)
         slow_run = spent.pop("slow_run")
         rest = ticks[-1] - ticks[0] - spent.total() - slow_run
         print(f"{title}, over its first {STEPS} steps of {1000 * rest / STEPS:.1f} ms:")

@@ -1,4 +1,4 @@
-"""Ignite and Lightning with the bare loop's SGD, ten empty hooks, and nothing else."""
+"""Ignite and Lightning with the bare loop's fused SGD, ten empty hooks, and nothing else."""
 
 import logging
 import warnings
@@ -18,7 +18,7 @@ warnings.filterwarnings("ignore", module="lightning")
 
 
 def ignite_loop(model: nn.Module, loader: DataLoader, tick: Tick) -> None:
-    optimizer = torch.optim.SGD(model.parameters(), **SGD)
+    optimizer = torch.optim.SGD(model.parameters(), **SGD, fused=True)
 
     def step(_engine, batch):
         optimizer.zero_grad()
@@ -42,7 +42,7 @@ class Classifier(lightning.LightningModule):
         return F.cross_entropy(self.net(batch[0]), batch[1])
 
     def configure_optimizers(self):
-        return torch.optim.SGD(self.parameters(), **SGD)
+        return torch.optim.SGD(self.parameters(), **SGD, fused=True)
 
 
 class Clock(lightning.Callback):

@@ -1,12 +1,21 @@
-"""A step's time over a bare loop's: hookreg with its default hooks and guards, and its peers."""
+"""A step's time over that of a bare loop with the same fused optimizer.
 
+python benchmarks/step.py [mlp] [deep] [gpt]
+"""
+
+import contextlib
+import io
+import sys
+import tempfile
 from functools import partial
+from pathlib import Path
 
+import numpy as np
 import torch
-from peers import ignite_loop, lightning_loop
 from timing import (
     SGD,
     TURN,
+    Clock,
     Loop,
     bare_loop,
     deep_net,
@@ -17,19 +26,19 @@ from timing import (
     small_mlp,
 )
 from torch.nn import functional as F
+from torch.utils.data import DataLoader
 
 import hookreg
-from hookreg.core.direct_sgd import stepper
+from hookreg.components.meters import Accuracy
 from hookreg.core.registry import REGISTERED
 from hookreg.diagnose.detector import Detector
 
-GUARDS = {
-    "check_nan": "HOOKS.CHECK_NAN=false",
-    "anomalous_params": "OPTIMIZER.detect_anomalous_params=false",
-    "dominant_params": "OPTIMIZER.show_dominant_parameters=false",
-}
-
-NO_DETECTORS = [f"+HOOKS.{n}=false" for n, x in REGISTERED.items() if issubclass(x, Detector)]
+UNGUARDED = [
+    "HOOKS.CHECK_NAN=false",
+    "OPTIMIZER.detect_anomalous_params=false",
+    "OPTIMIZER.show_dominant_parameters=false",
+    *(f"+HOOKS.{name}=false" for name, kind in REGISTERED.items() if issubclass(kind, Detector)),
+]
 
 
 def attached_loop(model, loader, tick) -> None:
@@ -40,55 +49,84 @@ def attached_loop(model, loader, tick) -> None:
             tick()
 
 
-def leanest_loop(model, loader, tick) -> None:
-    """A bare loop with every saving that hookreg makes on the optimizer."""
+def watched_loop(model, loader, tick) -> None:
+    with scratch_run() as run, contextlib.redirect_stderr(io.StringIO()), hookreg.watch(run[1:]):
+        bare_loop(model, loader, tick, fused=True)
+
+
+def loop_with_norms(model, loader, tick) -> None:
+    """The least that any check of the gradients can cost."""
     parameters = list(model.parameters())
-    step = stepper(torch.optim.SGD(parameters, **SGD, fused=True))
+    optimizer = torch.optim.SGD(parameters, **SGD, fused=True)
     for inputs, targets in loader:
-        for parameter in parameters:
-            parameter.grad = None
+        optimizer.zero_grad()
         F.cross_entropy(model(inputs), targets).backward()
-        step()
+        norms = torch._foreach_norm([parameter.grad for parameter in parameters])  # noqa: SLF001
+        torch.stack(norms).tolist()
+        optimizer.step()
         tick()
 
 
-def loops(model, loader) -> dict[str, Loop]:
-    def ours(*overrides: str) -> Loop:
-        return lambda tick: hookreg_loop(model, loader, tick, *overrides)
+def classifier_loops(model, loader) -> dict[str, Loop]:
+    from peers import ignite_loop, lightning_loop
 
-    def only(guard: str) -> Loop:
-        return ours(*(off for other, off in GUARDS.items() if other != guard), *NO_DETECTORS)
+    def ours(*overrides: str, **parts: object) -> Loop:
+        return lambda tick: hookreg_loop(model, loader, tick, *overrides, **parts)
 
     return {
-        "bare loop": partial(bare_loop, model, loader),
-        "bare loop again, to show the noise": partial(bare_loop, model, loader),
-        "bare loop, fused SGD": partial(bare_loop, model, loader, fused=True),
-        "bare loop, fused SGD stepped as hookreg does": partial(leanest_loop, model, loader),
+        "bare loop": partial(bare_loop, model, loader, fused=True),
+        "bare loop again, to show the noise": partial(bare_loop, model, loader, fused=True),
+        "bare loop with one pass of norms": partial(loop_with_norms, model, loader),
         "hookreg": ours(),
-        "hookreg, SGD not fused": ours("OPTIMIZER.fused=false"),
-        "hookreg, no detectors": ours(*NO_DETECTORS),
-        "hookreg, no guards": ours(*GUARDS.values(), *NO_DETECTORS),
-        **{f"hookreg, only {guard}": only(guard) for guard in GUARDS},
-        "attach, fused SGD": partial(attached_loop, model, loader),
+        "hookreg with the accuracy meter": ours(meters={"top1": Accuracy()}),
+        "hookreg with no guard or detector": ours(*UNGUARDED),
+        "attach": partial(attached_loop, model, loader),
+        "watch": partial(watched_loop, model, loader),
         "Ignite": partial(ignite_loop, model, loader),
         "Lightning": partial(lightning_loop, model, loader),
     }
 
 
-def main() -> None:
+def gpt_loops(folder: str, steps: int) -> dict[str, Loop]:
+    """The recipe's own model, optimizer and data. The bare loop has a constant learning rate."""
+    text = Path(folder, "book.txt")
+    text.write_text(" ".join(map(str, np.random.default_rng(0).integers(100, size=500_000))))
+    recipe = "experiment=gpt", f"DATA.ROOT={text}", f"OPTIMIZER.max_iterations={steps}"
+
+    def bare(tick) -> None:
+        task = hookreg.build_task(hookreg.compose(recipe))
+        size = task.config["DATA"]["TRAIN"]["BATCHSIZE_PER_REPLICA"]
+        for _, batch in zip(range(steps), DataLoader(task.train_data, size, True), strict=False):
+            task.optimizer.zero_grad()
+            task.model(batch["input_ids"], labels=batch["input_ids"]).loss.backward()
+            task.optimizer.step()
+            tick()
+
+    def ours(tick) -> None:
+        with scratch_run(*recipe, "TEST_MODEL=false") as run:
+            hookreg.run(hookreg.build_task(hookreg.compose(run[1:])), [Clock(tick)])
+
+    return {"bare loop": bare, "hookreg": ours}
+
+
+def show(title: str, step: dict[str, float]) -> None:
+    print(f"\n{title:<46}{'us':>8}{'/ bare':>9}")
+    for name, seconds in step.items():
+        print(f"  {name:<44}{seconds * 1e6:8.0f}{seconds / step['bare loop']:9.3f}", flush=True)
+
+
+def main(cases: list[str]) -> None:
     torch.set_num_threads(1)
-    small, deep = ready_batches(200 * TURN, 32, 64, 10), ready_batches(40 * TURN, 64, 128, 128)
-    cases = {
-        "MLP 64-128-10, batch 32": (small_mlp(), small),
-        "24 x (Linear 128, LayerNorm, GELU), batch 64": (deep_net(), deep),
-    }
-    for title, case in cases.items():
-        step = interleave(loops(*case))
-        print(f"\n{title:<46}{'us':>8}{'/ bare':>9}{'/ fused':>9}")
-        for name, seconds in step.items():
-            ratios = (seconds / step[base] for base in ("bare loop", "bare loop, fused SGD"))
-            print(f"  {name:<44}{seconds * 1e6:8.0f}" + "".join(f"{x:9.2f}" for x in ratios))
+    if "mlp" in cases:
+        loops = classifier_loops(small_mlp(), ready_batches(400 * TURN, 32, 64, 10))
+        show("MLP 64-128-10, batch 32", interleave(loops))
+    if "deep" in cases:
+        loops = classifier_loops(deep_net(), ready_batches(60 * TURN, 64, 128, 128))
+        show("24 x (Linear 128, LayerNorm, GELU), batch 64", interleave(loops))
+    if "gpt" in cases:
+        with tempfile.TemporaryDirectory() as folder:
+            show("experiment=gpt", interleave(gpt_loops(folder, 15 * TURN)))
 
 
 if __name__ == "__main__":
-    main()
+    main(sys.argv[1:] or ["mlp", "deep", "gpt"])

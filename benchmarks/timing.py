@@ -121,7 +121,8 @@ def deep_net(blocks: int = 24, width: int = 128) -> nn.Module:
 
 
 def ready_batches(steps: int, size: int, features: int, classes: int) -> DataLoader:
-    batches = [(torch.randn(size, features), torch.randint(classes, (size,))) for _ in range(steps)]
+    """The class is the largest of the first features, so that there is something to learn."""
+    batches = [(x, x[:, :classes].argmax(1)) for x in torch.randn(steps, size, features)]
     return DataLoader(batches, batch_size=None)
 
 
@@ -159,10 +160,15 @@ def scratch_run(*overrides: str) -> Iterator[list[str]]:
 
 
 def hookreg_loop(
-    model: nn.Module, data: object, tick: Tick, *overrides: str, hooks: Iterable[hookreg.Hook] = ()
+    model: nn.Module,
+    data: object,
+    tick: Tick,
+    *overrides: str,
+    hooks: Iterable[hookreg.Hook] = (),
+    **parts: object,
 ) -> None:
     with scratch_run(*overrides) as run:
         cfg = hookreg.compose(run)
-        task = hookreg.build_task(cfg, model=model, loss=F.cross_entropy, train_data=data)
+        task = hookreg.build_task(cfg, model=model, loss=F.cross_entropy, train_data=data, **parts)
         hookreg.run(task, [Clock(tick), *hooks])
         task.dist.barrier()

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from pydantic import PositiveInt
 from torch import Tensor
@@ -27,29 +28,32 @@ class Accuracy:
         self.reset()
 
     def reset(self) -> None:
-        self.correct = self.count = torch.zeros((), dtype=torch.int64)
+        self.correct: Tensor | int = 0
+        self.count: Tensor | int = 0
 
     def update(self, output: Tensor, target: Tensor) -> None:
-        if not (isinstance(output, Tensor) and isinstance(target, Tensor) and output.ndim > 1):
+        if not (isinstance(output, Tensor) and isinstance(target, Tensor)):
             raise _misfit(output, target)
-        if output.shape[1] < 2:
+        if len(shape := output.shape) < 2 or shape[1] < 2:
             raise _misfit(output, target)
-        if target.shape == output.shape and target.is_floating_point():
-            target = target.argmax(1)  # class probabilities, as mixup gives
-        if target.shape != output.shape[:1] + output.shape[2:]:
-            if target.shape != output.shape[:-1] or target.is_floating_point():
-                raise _misfit(output, target)
-            output = output.movedim(-1, 1)  # as a sequence model gives them
-        if self.topk == 1:
-            hits = output.argmax(1) == target
+        if len(shape) > 2 or target.shape != shape[:1]:
+            output, target = _lined_up(output, target)
+        if self.topk > 1:
+            top = output.topk(min(self.topk, output.shape[1]), 1).indices
+            correct, count = (top == target.unsqueeze(1)).sum(), (target >= 0).sum()
+        elif output.is_cpu and output.dtype is torch.float32 and target.dtype is torch.int64:
+            # On a small batch NumPy takes a quarter of the time.
+            scores, labels = output.numpy(force=True), target.numpy(force=True)
+            self.correct = self.correct + int(np.count_nonzero(scores.argmax(1) == labels))
+            self.count = self.count + int(np.count_nonzero(labels >= 0))
+            return
         else:
-            hits = output.topk(min(self.topk, output.shape[1]), 1).indices == target.unsqueeze(1)
-        # Not in place: the sum moves to the output's device, and earlier states stay as they were.
-        self.correct = self.correct + hits.sum()
-        self.count = self.count + (target >= 0).sum()
+            correct, count = (output.argmax(1) == target).sum(), (target >= 0).sum()
+        # Not in place: the sums move to the output's device, and earlier states stay as they were.
+        self.correct, self.count = self.correct + correct, self.count + count
 
     def compute(self) -> float:
-        return self.correct.item() / self.count.item() if self.count else float("nan")
+        return int(self.correct) / int(self.count) if self.count else float("nan")
 
     def merge_state(self, others: Sequence[Accuracy]) -> None:
         for other in others:
@@ -60,6 +64,17 @@ class Accuracy:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.correct, self.count = state["correct"], state["count"]
+
+
+def _lined_up(output: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
+    """With the classes along dimension 1 of the output, and a class number for each target."""
+    if target.shape == output.shape and target.is_floating_point():
+        target = target.argmax(1)  # class probabilities, as mixup gives
+    if target.shape == output.shape[:1] + output.shape[2:]:
+        return output, target
+    if target.shape != output.shape[:-1] or target.is_floating_point():
+        raise _misfit(output, target)
+    return output.movedim(-1, 1), target  # as a sequence model gives them
 
 
 def _misfit(output: object, target: object) -> ConfigError:

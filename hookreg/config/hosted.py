@@ -59,7 +59,7 @@ def onlooker_config(
     config = validate(cfg, device=rng.CPU)
     if config[AmpConfig].autocast_dtype or config[OptimizerConfig].accumulate_steps > 1:
         raise ConfigError(
-            f"Under {host.name}, precision and accumulation are the loop's own. Leave out AMP and "
+            f"Under {host.name}, your loop controls precision and accumulation. Remove AMP and "
             "OPTIMIZER.accumulate_steps."
         )
     for hook in with_passed(build_hooks(config), hooks, config.tree["HOOKS"]):

@@ -68,7 +68,7 @@ def inactive_keys(
     ]
     if host is not None:
         reasons.insert(
-            0, (_the_hosts_business(config, host), f"under {host.name} that is the loop's business")
+            0, (_the_hosts_business(config, host), f"under {host.name} your loop controls that")
         )
     for prefixes, why in reasons:
         keys = [key for key in changed if any(f"{key}.".startswith(f"{p}.") for p in prefixes)]

@@ -69,6 +69,10 @@ def named_tensors(value: object, path: str = "") -> Iterator[tuple[str, Tensor]]
             yield from named_tensors(getattr(value, member.name), f"{path}.{member.name}")
 
 
+def tensors_in(value: object) -> list[Tensor]:
+    return [value] if isinstance(value, Tensor) else [x for _, x in named_tensors(value)]
+
+
 def batch_part(batch: Any, key: Literal["input", "target"]) -> Any:
     if isinstance(batch, (list, tuple)):
         if len(batch) == 2:

@@ -59,7 +59,8 @@ def _step_directly(optimizer: Optimizer, is_sharded: bool) -> bool:
             momenta.append(own["momentum_buffer"])
         lists = parameters, gradients, momenta
         work.append((group, list(map(shards.locals_of, lists)) if is_sharded else lists))
-    with torch.set_grad_enabled(False):
+    was_enabled = torch_internals.swap_grad_mode(False)
+    try:
         for group, tensors in work:
             torch_internals.fused_sgd_(
                 *tensors,
@@ -71,4 +72,6 @@ def _step_directly(optimizer: Optimizer, is_sharded: bool) -> bool:
                 maximize=group["maximize"],
                 is_first_step=False,
             )
+    finally:
+        torch_internals.swap_grad_mode(was_enabled)
     return True

@@ -17,7 +17,7 @@ def measure_gradients(
 ) -> dict[str, float]:
     """The 2-norm of each gradient that exists, in one pass that the host reads once."""
     gradients = {name: grad for name, p in parameters if (grad := p.grad) is not None}
-    measured = dict(zip(gradients, readings.now(norms(list(gradients.values()))), strict=True))
+    measured = dict(zip(gradients, readings.now(norms([*gradients.values()])), strict=True))
     if not math.isfinite(sum(measured.values())):
         for name, norm in measured.items():
             if norm == math.inf:

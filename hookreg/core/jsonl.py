@@ -54,11 +54,13 @@ def write_json(path: Path, content: Any) -> None:
 
 
 def append_line(path: Path, record: Mapping[str, Any], *, durable: bool = False) -> None:
-    line = json.dumps(jsonable(record), allow_nan=False).encode() + b"\n"
-    with path.open("a+b", buffering=4096) as file:
-        file.write(b"\n" + line if _ends_mid_line(file) else line)
+    line = json.dumps(jsonable(record)).encode() + b"\n"
+    with path.open("a+b", buffering=0) as file:
+        if _ends_mid_line(file):
+            line = b"\n" + line
+        while line:  # a disk that is nearly full takes a part, and raises for the rest
+            line = line[file.write(line) :]
         if durable:
-            file.flush()
             os.fsync(file.fileno())
 
 

@@ -60,6 +60,10 @@ def _members(meter: Any) -> dict[str, Any]:
 
 def _copied(value: Any) -> Any:
     """Deep enough for sums that grow in place and for lists that are appended to."""
+    if type(value) in (int, float):
+        return value
+    if type(value) is dict:
+        return dict(zip(value, map(_copied, value.values()), strict=True))
     if isinstance(value, Tensor):
         return value.clone()
     result = copy.copy(value)

@@ -60,7 +60,7 @@ def check_scheduler_metric(task: Task) -> None:
         if (mode := known[name]) not in (None, plateau.mode) and name == metric:
             raise ConfigError(
                 f"ReduceLROnPlateau follows {metric}, so with mode='{plateau.mode}' it would cut "
-                f"the rate of a run that improves. Give it mode='{mode}', or set {key}."
+                f"the learning rate of a run that improves. Give it mode='{mode}', or set {key}."
             )
 
 

@@ -45,4 +45,6 @@ class Readings:
         return [scalar.to(self.device, non_blocking=True) for scalar in waiting]
 
     def now(self, scalars: Sequence[Tensor]) -> Reading:
+        if not self.are_deferred:
+            return list(map(Tensor.item, scalars))
         return self.arrived(self.later(scalars))

@@ -80,7 +80,9 @@ class RunFolder:
     def _relocate(self) -> None:
         was = self._path
         if self._follow_move():
-            log.warning("The run folder %s has been moved. The run goes on in %s.", was, self._path)
+            log.warning(
+                "The run folder %s has been moved. The run continues in %s.", was, self._path
+            )
             return
         if self._is_at(was, "") and not (was / ".lock").exists():  # only the lock is gone
             with suppress(BlockingIOError):
@@ -90,7 +92,7 @@ class RunFolder:
         self._take(_new_folder(rescue) if self._claims else rescue)
         self.lost = (
             f"The run folder {was} was deleted, or taken by another run. This run has stopped, and "
-            f"what it still had is in {self._path}. To go on, give that as CHECKPOINT.DIR."
+            f"what it still had is in {self._path}. To continue, give that as CHECKPOINT.DIR."
         )
         self._on_loss("its folder is gone")
 

@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from hookreg.core import torch_internals
 from hookreg.core.batch import LastBatch, batch_part, named_tensors
 from hookreg.core.batch_size import BatchSizer
 from hookreg.core.collectives import Collectives
@@ -265,12 +266,15 @@ class Task:
         step = self.run_state.step
         if step.is_open and not step.last_batch.weight:  # it has nothing to measure
             return
-        with torch.no_grad():
+        was_enabled = torch_internals.swap_grad_mode(False)
+        try:
             output = output.detach() if isinstance(output, Tensor) else output
             for change in self.meter_filters:
                 output = change(output)
             for meter in meters.values():
                 meter.update(output, target)
+        finally:
+            torch_internals.swap_grad_mode(was_enabled)
 
     def root_modules(self) -> list[nn.Module]:
         """The model, and the loss if it is a module."""

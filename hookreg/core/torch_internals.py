@@ -129,18 +129,25 @@ fused_sgd_ = torch._fused_sgd_
 
 
 def step_hooks(optimizer: Optimizer) -> list[Callable[..., Any]]:
-    return [
-        *optimizer._optimizer_step_pre_hooks.values(),
-        *optimizer._optimizer_step_post_hooks.values(),
-        *_global_optimizer_pre_hooks.values(),
-        *_global_optimizer_post_hooks.values(),
-    ]
+    own = optimizer._optimizer_step_pre_hooks, optimizer._optimizer_step_post_hooks
+    hooks: list[Callable[..., Any]] = []
+    for table in (*own, _global_optimizer_pre_hooks, _global_optimizer_post_hooks):
+        if table:
+            hooks += table.values()
+    return hooks
 
 
 # Autograd, which numbers its nodes as the forward pass makes them.
 
 running_node = torch._C._current_autograd_node
 BACKWARD, _GRAD = torch.autograd.backward.__code__, torch.autograd.grad.__code__
+
+
+def swap_grad_mode(enabled: bool) -> bool:
+    """Returns the mode before. torch's context managers take ten times as long."""
+    before = torch.is_grad_enabled()
+    torch._C._set_grad_enabled(enabled)
+    return before
 
 
 def node_number(node: Any) -> int:

@@ -13,7 +13,7 @@ import torch
 from torch import nn
 
 from hookreg.core import torch_internals
-from hookreg.core.batch import LastBatch, named_tensors
+from hookreg.core.batch import LastBatch, named_tensors, tensors_in
 from hookreg.core.finite import Health, health, largest_magnitude, largest_rows
 from hookreg.core.modules import named_buffers, named_modules
 from hookreg.core.quantization import is_unobserved, quantizer_buffers
@@ -184,7 +184,7 @@ class _Inquiry:
             ruined = [key for key in keys if health(getattr(module, key)) is Health.BROKEN]
             if not ruined:
                 return
-            tensors = [tensor for _, tensor in named_tensors(inputs)]
+            tensors = tensors_in(inputs)
             if bad := [tensor for tensor in tensors if health(tensor) is not Health.FINITE]:
                 self.ruined_statistics.append(provenance.origin(bad[0]))
                 return

@@ -55,4 +55,6 @@ def _of_scheduler(scheduler: Any, run: int, unit: str, epochs: int | None) -> It
 
 
 def _never_cuts(name: str, first: int, run: int, unit: str) -> Misfit:
-    return Misfit(False, f"{name} first cuts the rate after {first} {unit}, and the run has {run}.")
+    return Misfit(
+        False, f"{name} first cuts the learning rate after {first} {unit}, and the run has {run}."
+    )

@@ -66,7 +66,7 @@ def _input_bound(task: Task, window: Window) -> Incident | None:
     return Incident(
         "input_bound",
         f"{wait / window.seconds:.0%} of a step is spent {spent}: {_ms(wait)} of "
-        f"{_ms(window.seconds)}.\n{remedy}, or make reading a sample cheaper, as by decoding and "
+        f"{_ms(window.seconds)}.\n{remedy}, or make samples cheaper to read, by decoding and "
         "resizing ahead of time.",
         details={"data_seconds": wait, "step_seconds": window.seconds},
     )

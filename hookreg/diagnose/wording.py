@@ -117,7 +117,7 @@ def _headline(task: Task, finding: Finding) -> Incident:
             details=details,
         )
     if place.in_loss:
-        message = "the loss is not finite, though the model's output is sound."
+        message = "the loss is not finite, though the model's output is finite."
         return Incident("nonfinite_loss", message, details=details)
     message = f"the output of {who} is not finite."
     return Incident("nonfinite_output", message, module=place.module, details=details)

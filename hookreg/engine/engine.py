@@ -107,17 +107,9 @@ class Engine:
     def has_run_a_phase(self) -> bool:
         return self._save_config is None
 
-    @contextmanager
-    def running(self) -> Iterator[None]:
+    def running(self) -> _Running:
         """For a host that shares the process: log to this run, and end it on any error."""
-        token = logs.speaker.set(self.task)
-        try:
-            yield
-        except BaseException as error:
-            self.fail(error)
-            raise
-        finally:
-            logs.speaker.reset(token)
+        return _Running(self)
 
     def start(self, hosts_state: Mapping[str, Any] | None = None) -> None:
         """The runner has loaded its checkpoint by now. Another host passes what it has kept."""
@@ -553,3 +545,20 @@ class Engine:
             self.optimization.zero_grad()
         elif self.buffers.change_in_eval_mode:
             self.buffers.restore()
+
+
+class _Running:
+    """A class, since a host enters it at every step, and a generator takes three times as long."""
+
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+
+    def __enter__(self) -> None:
+        self._token = logs.speaker.set(self._engine.task)
+
+    def __exit__(self, _kind: object, error: BaseException | None, _traceback: object) -> None:
+        try:
+            if error is not None:
+                self._engine.fail(error)
+        finally:
+            logs.speaker.reset(self._token)

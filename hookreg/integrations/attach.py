@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from typing import Any, Self
 
 import torch
@@ -36,6 +36,7 @@ from hookreg.integrations.hosting import (
 )
 
 _attached: list[Attachment] = []
+_AS_IT_IS = nullcontext()
 _NEVER_STEPPED = (
     "run.step was never called. A loop that steps the optimizer itself, as a Trainer does, "
     "goes unguarded"
@@ -112,7 +113,7 @@ class Attachment:
             self._engine.fail(error, save=True)
             return
         calls = list(self._recorder.calls)[-1:] if section in ("forward", "loss") else []
-        with self._recorder.own_step():
+        with self._recorder:
             batch = self._as_batch(torch.zeros(()), 1, calls) if calls else None
             self._engine.fail(error, batch=batch)
 
@@ -133,7 +134,7 @@ class Attachment:
         if not engine.is_open:
             raise RuntimeError("This run has ended. Attach again to train on.")
         try:
-            with self._recorder.own_step() as calls, engine.running():
+            with self._recorder as calls, engine.running():
                 updated = self._step(loss, weight, calls)
         except BaseException:
             self._detach()
@@ -157,7 +158,7 @@ class Attachment:
         engine = self._engine
         try:
             if engine.is_open:
-                with self._recorder.own_step() as calls, engine.running():
+                with self._recorder as calls, engine.running():
                     if engine.state.step.is_open:
                         self._end_short_step()
                     else:
@@ -202,13 +203,15 @@ class Attachment:
         ends_step = self._ends_step()
         if held_back := ends_step and accelerate.holding_back():
             accelerate.check_count(held_back, self._step_size)
-        self._take_back_gradients()
-        with torch.autocast(task.device.type, enabled=False):
+        if self._held is not None:
+            self._take_back_gradients()
+        kind = task.device.type
+        with torch.autocast(kind, enabled=False) if torch.is_autocast_enabled(kind) else _AS_IT_IS:
             engine.take_batch(batch, loss, self._step_size)
             _keep_calls_with_gradient(batch)
             if held_back:  # then the backward pass was under DDP's no_sync
                 engine.parallelism.all_reduce_gradients()
-            updated = ends_step and self._end_step()
+            updated = ends_step and (self._end_step() if held_back else engine.end_step())
             self.skipped = ends_step and not updated
             engine.end_batch()
         if not ends_step:

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -12,7 +11,7 @@ import torch
 from torch import Tensor
 
 from hookreg.core import rng, torch_internals
-from hookreg.core.batch import LastBatch, named_tensors
+from hookreg.core.batch import LastBatch, tensors_in
 from hookreg.core.taps import Tap
 from hookreg.core.task import Task
 from hookreg.core.torch_internals import tree_map_only
@@ -32,7 +31,7 @@ def record_call(
     kind = device.type
     return {
         "args": tuple([detached(value, keep) for value in args]),
-        "kwargs": {name: detached(value, keep) for name, value in kwargs.items()},
+        "kwargs": {name: detached(x, keep) for name, x in kwargs.items()} if kwargs else {},
         "random": rng.torch_state(device),
         "autocast": torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None,
         "gradients": None,
@@ -95,7 +94,7 @@ class CallRecorder:
     def _after(self, _args: object, output: Any) -> None:
         if self.in_own_step or not (torch.is_grad_enabled() and self.calls):
             return
-        tensors = [tensor for _, tensor in named_tensors(output)]
+        tensors = tensors_in(output)
         gradients = self.calls[-1]["gradients"] = [None] * len(tensors)
         if self.model.training:
             self._waiting.add(id(gradients))
@@ -111,16 +110,15 @@ class CallRecorder:
         else:  # it was for another model's step, as a GAN's critic is for its generator's
             self._waiting.discard(id(gradients))
 
-    @contextmanager
-    def own_step(self) -> Iterator[list[Call]]:
-        """The calls since the last one. What runs the model inside is not recorded."""
+    def __enter__(self) -> list[Call]:
+        """Around the model's own step: the calls since the last. None inside is recorded."""
         self.in_own_step = True
-        try:
-            yield [call for call in self.calls if call["gradients"] is not None]
-        finally:
-            self.in_own_step, self.output = False, None
-            self.calls.clear()
-            self._waiting.clear()
+        return [call for call in self.calls if call["gradients"] is not None]
+
+    def __exit__(self, *_: object) -> None:
+        self.in_own_step, self.output = False, None
+        self.calls.clear()
+        self._waiting.clear()
 
 
 def detached(value: Any, detach: Callable[[Tensor], Tensor] = Tensor.detach) -> Any:

@@ -153,7 +153,7 @@ def test_a_schedule_that_is_too_short_is_named_before_the_first_step_and_once():
             scheduler("OneCycleLR", "max_lr:0.1,total_steps:100"),
             "lasts 100 steps, and the run has 12",
         ),
-        (scheduler("StepLR", "step_size:30"), "first cuts the rate after 30 steps"),
+        (scheduler("StepLR", "step_size:30"), "first cuts the learning rate after 30 steps"),
     ],
 )
 def test_a_schedule_that_is_too_long_gets_a_notice_and_one_that_fits_none(

@@ -12,20 +12,22 @@ from torch import nn
 
 import hookreg
 
+TUTORIAL = ROOT / "docs/tutorial.md"
+
 
 def break_a_run(command):
-    [broken, replay] = re.findall(r"^hookreg (.*broken\S*)", (ROOT / "README.md").read_text(), re.M)
+    broken, replay, _ = re.findall(r"^hookreg (.*broken\S*)", TUTORIAL.read_text(), re.M)
     outcome = command(*shlex.split(broken))
     [folder] = Path().glob(replay.split()[1])
     return outcome, folder
 
 
-def test_the_readme_breaks_a_run_and_replays_it(command):
+def test_the_tutorial_breaks_a_run_and_replays_it(command):
     (status, _, err), folder = break_a_run(command)
     assert status == 3
     [module] = re.findall(r"the output of (trunk\.\d \(Linear\)) is not finite", err)
     assert all(part in err for part in ("Samples: ", "Replay: ", "Last good checkpoint: "))
-    assert module in (ROOT / "README.md").read_text()
+    assert module in TUTORIAL.read_text()
     names = {path.name for path in folder.iterdir()}
     assert names == {"step.pt", "weights.pt", "config.yaml", "incident.json"}
     [batch] = load(folder / "step.pt")["batches"]
@@ -84,8 +86,8 @@ def test_what_cannot_be_replayed_says_why(command):
 
 
 @pytest.mark.parametrize(
-    "fixture", sorted((ROOT / "tests/formats").glob("v*")), ids=lambda p: p.name
+    "fixture", sorted(ROOT.glob("tests/formats/v*/incident")), ids=lambda p: p.parent.name
 )
 def test_an_incident_of_each_released_format_replays(fixture):
-    incident = hookreg.replay(fixture / "incident", model=faulty_net("backward"))
+    incident = hookreg.replay(fixture, model=faulty_net("backward"))
     assert (incident.kind, incident.module, incident.samples) == ("nonfinite_gradient", "2.1", [5])

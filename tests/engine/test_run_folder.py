@@ -66,7 +66,7 @@ def test_a_run_goes_on_in_its_folder_when_that_is_moved(other_run, ranks):
     steps = 12 // ranks
     assert saved_iterations("old")[-1] == len(lines("old/steps.jsonl")) == steps
     assert json.loads(Path("old/outcome.json").read_text())["status"] == "finished"
-    assert "The run goes on in" in Path("old/log.txt").read_text()
+    assert "The run continues in" in Path("old/log.txt").read_text()
 
 
 def empty_the_folder():

@@ -68,7 +68,7 @@ def test_a_crash_that_hydra_turns_into_an_exit_is_explained():
         ((), "needs a Python file"),
         (("missing.py",), "cannot be read"),
         (("HOOKS.NAN.ACTON=skip", "empty.py"), "Did you mean HOOKS.NAN.ACTION"),
-        (("AMP=fp16", "empty.py"), "the loop's own"),
+        (("AMP=fp16", "empty.py"), "your loop controls"),
         (("HOOKS=[early_stopping]", "empty.py"), "cannot supply"),
     ],
 )

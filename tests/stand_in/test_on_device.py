@@ -233,7 +233,7 @@ def test_attach_waits_once_and_skips(device):
 @pytest.mark.parametrize("recipe", sorted(x.stem for x in ROOT.glob("conf/experiment/*.yaml")))
 def test_each_recipe_trains(recipe):
     data = (
-        [f"DATA.ROOT={ROOT}/README.md", "MODEL.NET.layers=1"]
+        [f"DATA.ROOT={ROOT}/docs/tutorial.md", "MODEL.NET.layers=1"]
         if recipe == "gpt"
         else ["DATA=digits", "DATA.TEST.DATA_LIMIT=32"]
     )

@@ -45,7 +45,7 @@ def odd_samples(crash: Crash, samples: Mapping[int, Any]) -> list[str] | None:
             return [
                 f"{crash.who()} {crash.verb('differs', 'differ')} in shape or type: "
                 f"{'; '.join(suspects[odd][:2])}.",
-                "Make all alike as they are read, as by converting, resizing or padding.",
+                "Convert, resize or pad the samples, so that all have one shape and type.",
             ]
     if uneven is None:
         return None

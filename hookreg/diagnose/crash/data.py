@@ -159,9 +159,9 @@ def _none_can_be_read(crash: Crash, dataset: Any, index: int) -> list[str] | Non
 def _unreadable(crash: Crash, name: str) -> list[str]:
     limit = crash.task.config["DATA"]["MAX_BAD_SAMPLES"]
     if not (crash.task.settings.host.owns_run and hasattr(crash.data, "__getitem__")):
-        advice = "Mend or remove it."
+        advice = "Fix or remove it."
     elif limit:
-        advice = f"That is more than DATA.MAX_BAD_SAMPLES={limit}. Mend the data, or raise that."
+        advice = f"That is more than DATA.MAX_BAD_SAMPLES={limit}. Fix it, or raise the limit."
     else:
-        advice = "Mend or remove it, or go on without it: add DATA.MAX_BAD_SAMPLES=10."
+        advice = "Fix or remove it, or skip it with DATA.MAX_BAD_SAMPLES=10."
     return [f"Sample {name} cannot be read.", advice]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import torch
 
-from hookreg.core.batch import named_tensors
+from hookreg.core.batch import tensors_in
 from hookreg.diagnose.crash.scene import Crash, describe
 from hookreg.diagnose.crash.tensors import lengths
 
@@ -38,7 +38,7 @@ def out_of_memory(crash: Crash) -> list[str] | None:
         return ["It ran out of memory."]
     now = [tensor for _, tensor in crash.task.named_inputs(batch.sample)]
     size_before, sample_before, _ = crash.task.run_state.step.previous
-    before = [tensor for _, tensor in named_tensors(sample_before)]
+    before = tensors_in(sample_before)
     seen = f"It ran out of memory on a batch of {describe(now)}"
     if not before:
         return [f"{seen}.", advice]

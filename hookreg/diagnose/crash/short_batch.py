@@ -33,7 +33,7 @@ def short_batch(crash: Crash) -> list[str] | None:
     if asked == usual:
         return [
             f"The batch has {count} and not {usual}, because unreadable samples were left out.",
-            f"{cause} Mend or remove those samples" + ", or use larger batches" * needs_batch + ".",
+            f"{cause} Fix or remove those samples" + ", or use larger batches" * needs_batch + ".",
         ]
     is_ours = crash.task.train and hasattr(crash.data, "__getitem__")
     drop = "DATA.TRAIN.DROP_LAST=true" if is_ours else "your loader's drop_last=True"

@@ -16,7 +16,7 @@ from hookreg.diagnose.probes.overfit import overfit
 
 # By what each hopes to confirm. The last changes the weights.
 PROBES: dict[str, Callable[[Bench], Incident | None]] = {
-    "Samples stay apart in evaluation": mixed_samples,
+    "Samples are independent in evaluation": mixed_samples,
     "Dropout is off in evaluation": live_dropout,
     "Labels are the next tokens": label_offset,
     "No position sees later tokens": future_tokens,

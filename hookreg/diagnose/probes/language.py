@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from hookreg.core.batch import map_tensors, named_tensors
+from hookreg.core.batch import map_tensors, tensors_in
 from hookreg.core.batch_parts import target_of
 from hookreg.core.incident import Incident
 from hookreg.diagnose.probes.bench import Bench, NotApplicable, change, floats
@@ -178,7 +178,7 @@ def _heads(bench: Bench) -> list[_Head]:
 
 def _token_inputs(bench: Bench) -> Iterator[tuple[int, Tensor]]:
     sample = bench.batch.sample
-    tensors = [x for _, x in named_tensors(sample)]
+    tensors = tensors_in(sample)
     target = target_of(sample)
     for place, tensor in enumerate(tensors):
         is_target = tensor is target and not any(x is tensor for x in tensors[place + 1 :])

@@ -345,7 +345,7 @@ class Checkpointer:
             log.warning("No checkpoint is as old as iteration %d. %s", first_bad, advice)
             first_bad = self.task.iteration
         self._progress.roll_back(range(first_bad, last_bad + 1))
-        passed_over = f"The batches of iterations {first_bad} to {last_bad} will be passed over."
+        passed_over = f"The batches of iterations {first_bad} to {last_bad} will be skipped."
         log.warning("Back at %s. %s", checkpoint.path, passed_over)
         self._set_aside_corrupt(checkpoint)
         with self.state.restoring(checkpoint.state):

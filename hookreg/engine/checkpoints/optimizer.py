@@ -123,7 +123,7 @@ class OptimizerState:
             settings = ", ".join(
                 f"{k}: {old['scheduler'].get(k)} -> {x}" for k, x in changed.items()
             )
-            raise ConfigError(f"its scheduler cannot go on with other settings ({settings})")
+            raise ConfigError(f"its scheduler cannot resume with other settings ({settings})")
 
         names = self._match_groups(state)
         changes = []

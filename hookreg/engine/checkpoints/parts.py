@@ -76,7 +76,7 @@ def describe_resize(state: Mapping[str, Any], world_size: int) -> str | None:
         "makes up for it."
     ]
     if any("start" in (feed := part["data"]["train"]) and feed["position"] for part in parts):
-        lines.append("Your loader divides the data anew, so this epoch starts again.")
+        lines.append("Your loader splits the data differently now, so this epoch starts again.")
     if state["in_phase"] and not state["train"]:
         lines.append("The test phase starts again.")
     if world_size > len(parts):

@@ -30,7 +30,7 @@ _EXCUSED = (
     *(str(Path(torch.__file__).parent / x) for x in ("_dynamo/convert_frame", "_inductor/compile")),
     str(Path(os.__file__).with_name("bdb.py")),
 )
-STILL_WAITING = "The run goes on waiting. If this is meant to take so long, raise that timeout."
+STILL_WAITING = "Still waiting. If this delay is expected, raise DDP.stall_timeout."
 _MAX_WORKERS = 8
 _HOST_READ = re.compile(r"(^|\.)(item|tolist|cpu|numpy)\(\)$|^[\w.]*synchronize\([^()]*\)$")
 

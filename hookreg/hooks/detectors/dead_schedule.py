@@ -13,7 +13,7 @@ from hookreg.core.task import Task
 from hookreg.diagnose.detector import Detector
 from hookreg.diagnose.schedule_length import misfits
 
-EVERY = 8
+EVERY, SELDOM = 8, 128  # steps between looks: at first, and late in a run
 DEAD = 1e-4  # of the highest rate
 MIN_STEPS = 20
 
@@ -39,7 +39,8 @@ class DeadSchedule(Detector):
     def next_look(self, task: Task) -> float:
         if ("schedule_length", "") in self.reported:
             return math.inf
-        return task.iteration + -task.iteration % EVERY
+        gap = min(max(EVERY, (1 << task.iteration.bit_length()) // 64), SELDOM)
+        return task.iteration + -task.iteration % gap
 
     def on_update(self, task: Task) -> None:
         if not self.is_due(task):

@@ -127,7 +127,7 @@ class NotLearning(Detector):
         if peak and (is_far_off or is_guessing):
             seen = (
                 f"the run has diverged: the loss went from {self.first:.3g} to {peak:.3g} at "
-                f"iteration {when}, and is now {loss:.3g}, where a guess gets {guess:.3g}."
+                f"iteration {when}, and is now {loss:.3g}, where chance level is {guess:.3g}."
             )
             self._report(task, seen, "Try a tenth of the learning rate, a warm-up or clipping.")
         # A discriminator that has learned is meant to end at chance.
@@ -137,7 +137,7 @@ class NotLearning(Detector):
                 f"recent samples, its outputs fit their targets as they fit shuffled ones (z = "
                 f"{z:.1f}). The loss began at {self.first:.3g}, and is now {loss:.3g}."
             )
-            self._report(task, seen, "Check the rate, and that inputs and targets belong together.")
+            self._report(task, seen, "Check the learning rate, and that inputs and targets match.")
 
     def _look_at_test(self, task: Task) -> None:
         if task.batches == 0:
@@ -165,7 +165,7 @@ class NotLearning(Detector):
         if task.updates >= MIN_STEPS and fit > BEYOND_DOUBT and grouping > max(BEYOND_DOUBT, 3 * z):
             seen = (
                 f"the model fits its training labels, but is near chance on the test data: "
-                f"{hits / samples:.0%} right of {samples}, where a guess gets "
+                f"{hits / samples:.0%} right of {samples}, where chance level is "
                 f"{by_chance / samples:.0%}.\nIts outputs do differ by test class (z = "
                 f"{grouping:.0f}), so the inputs tell the classes apart."
             )

@@ -117,7 +117,7 @@ class ZeroGradients(Detector):
                 f"It has been so at each look since iteration {self._zero_since[names[0]]}. They "
                 f"reach the loss only through {blocker}, which is flat for the whole batch.\n"
                 "Check the initialisation, the scale of the inputs and the learning rate, or use a "
-                "function that keeps a slope."
+                "function that does not saturate."
             )
             self._report(task, names, why)
 

@@ -69,11 +69,11 @@ class DominantParams(Hook):
             self.quiet_until = self.steps + WINDOW
             what = f"the gradient norm jumped to {norm / self.usual[0]:.3g} times its median"
             self._report(task, name, proportion, f"{what}. {name} has the largest share of it.")
-        if proportion < NEARLY_ALL / 2:  # no weight and its bias can hold nearly all
+        if sum(sorted(weighted.values())[-2:]) <= NEARLY_ALL * total:  # no weight and its bias
             self.streak = ("", 0)
         elif self._completes_streak(task, name, weighted):
             self.reported.add(_layer(name))
-            what = f"{name} and its layer have held nearly all of the gradient for {STREAK} steps."
+            what = f"{name} and its layer have had over 99% of the gradient for {STREAK} steps."
             self._report(task, name, proportion, what)
         if norm > self.peak:
             self.peak = norm

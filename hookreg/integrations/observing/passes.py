@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from hookreg.core import torch_internals
-from hookreg.core.batch import map_tensors, named_tensors
+from hookreg.core.batch import map_tensors, tensors_in
 from hookreg.core.buffers import BufferSnapshot
 from hookreg.core.modules import named_modules, unwrap, wrappers
 from hookreg.diagnose.graphs import walk
@@ -144,7 +144,7 @@ class PassRecorder:
         return owner
 
     def _after(self, noted: Invocation, output: Any) -> None:
-        tensors = [tensor for _, tensor in named_tensors(output)]
+        tensors = tensors_in(output)
         if not any(tensor.grad_fn for tensor in tensors):
             return
         call = noted.call | {"gradients": [None] * len(tensors)}

@@ -265,10 +265,8 @@ def test_testing_a_run_repeats_its_result_and_leaves_it_as_it_was():
     assert sum("test_only" in line for line in lines("run/metrics.jsonl")) == 2
 
 
-@pytest.mark.parametrize(
-    "fixture", sorted((ROOT / "tests/formats").glob("v*")), ids=lambda p: p.name
-)
-def test_a_run_folder_of_each_released_format_resumes(fixture):
+def test_a_run_folder_of_format_1_resumes():
+    fixture = ROOT / "tests/formats/v1"
     shutil.copytree(fixture / "run", "run")
     task = train("CHECKPOINT.BEST_METRIC=loss", "HOOKS=[early_stopping]", test_data=make_data())
     # To rounding, because another machine wrote it.

@@ -72,7 +72,7 @@ def size(ranks):
     ],
 )
 def test_the_gpt_recipe_matches_one_process(ranks, more):
-    write("book.txt", (ROOT / "README.md").read_text()[:4500])
+    write("book.txt", (ROOT / "docs/guards.md").read_text()[:4500])
 
     def run(ranks, *more):
         task = hookreg.build_task(composed(*GPT, size(ranks), f"CHECKPOINT.DIR=on{ranks}", *more))
