@@ -103,7 +103,7 @@ def gpt_loops(folder: str, steps: int) -> dict[str, Loop]:
             tick()
 
     def ours(tick) -> None:
-        with scratch_run(*recipe, "TEST_MODEL=false") as run:
+        with scratch_run(*recipe) as run:
             hookreg.run(hookreg.build_task(hookreg.compose(run[1:])), [Clock(tick)])
 
     return {"bare loop": bare, "hookreg": ours}
@@ -125,7 +125,7 @@ def main(cases: list[str]) -> None:
         show("24 x (Linear 128, LayerNorm, GELU), batch 64", interleave(loops))
     if "gpt" in cases:
         with tempfile.TemporaryDirectory() as folder:
-            show("experiment=gpt", interleave(gpt_loops(folder, 15 * TURN)))
+            show("experiment=gpt", interleave(gpt_loops(folder, 8 * TURN)))
 
 
 if __name__ == "__main__":

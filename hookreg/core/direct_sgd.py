@@ -45,14 +45,15 @@ def _step_directly(optimizer: Optimizer, is_sharded: bool) -> bool:
     if _is_watched(optimizer):
         return False
     work: list[tuple[dict[str, Any], Sequence[list[Tensor]]]] = []
-    state = optimizer.state
+    # By id, because a tensor's hash is computed in Python.
+    state = dict(zip(map(id, optimizer.state), optimizer.state.values(), strict=True))
     for group in optimizer.param_groups:
         parameters, gradients, momenta = group["params"], [], []
         is_fused = group["fused"] or (is_sharded and group["fused"] is None)
         if not (is_fused and group["momentum"] and type(group["lr"]) is float and parameters):
             return False
         for parameter in parameters:
-            gradient, own = parameter.grad, state.get(parameter)
+            gradient, own = parameter.grad, state.get(id(parameter))
             if gradient is None or not own:
                 return False
             gradients.append(gradient)

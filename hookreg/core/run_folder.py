@@ -80,9 +80,7 @@ class RunFolder:
     def _relocate(self) -> None:
         was = self._path
         if self._follow_move():
-            log.warning(
-                "The run folder %s has been moved. The run continues in %s.", was, self._path
-            )
+            log.warning("The run folder %s has moved. The run continues in %s.", was, self._path)
             return
         if self._is_at(was, "") and not (was / ".lock").exists():  # only the lock is gone
             with suppress(BlockingIOError):

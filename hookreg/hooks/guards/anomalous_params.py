@@ -45,16 +45,18 @@ class AnomalousParams(Hook):
         self._trainable_count = -1
 
     def on_backward(self, task: Task) -> None:
-        lacks_gradient = [p.grad is None for _, p in task.trained_parameters if p.requires_grad]
-        has_changed = len(lacks_gradient) != self._trainable_count  # as when a hook thaws a layer
-        if not (has_changed or task.unused_here or True in lacks_gradient):
+        parameters = task.trained_parameters
+        needs_gradient = [p.requires_grad for _, p in parameters if p.grad is None]
+        count = len(parameters) - needs_gradient.count(False)
+        has_changed = count != self._trainable_count  # as when a hook thaws a layer
+        if not (has_changed or task.unused_here or True in needs_gradient):
             return
         replaced = task.run_state.optimization.replaced
         trainable = {
             n: p for n, p in task.trained_parameters if p.requires_grad and p not in replaced
         }
         if has_changed:
-            self._trainable_count = len(lacks_gradient)
+            self._trainable_count = count
             self._check_optimizer(task, trainable)
         if not any(batch.weight for batch in task.step_batches):  # this rank is out of data
             return

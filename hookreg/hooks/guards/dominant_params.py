@@ -23,7 +23,8 @@ from hookreg.core.task import Task
 from hookreg.diagnose.detector import CAUSES, has_cause
 
 WINDOW = 100  # steps in the running median, and between two reports of a jump
-REFRESH = 10  # steps between measurements of the parameters and of the median
+REFRESH = 10  # steps between measurements of the median, and at first of the parameters
+LATE_REFRESH = 50  # of the parameters, after the first window
 SCALAR_RMS = 0.1  # a scalar's own size says nothing of its scale
 JUMP = 10  # times the median
 RECORD = 5  # times the highest norm so far
@@ -56,8 +57,11 @@ class DominantParams(Hook):
 
     def on_backward(self, task: Task) -> None:
         grad_norms = task.grad_norms
-        if self.steps % REFRESH == 0 or not grad_norms.keys() <= self.rms_sq.keys():
+        if self._is_due() or not grad_norms.keys() <= self.rms_sq.keys():
             self._refresh(task)
+        if self.steps % REFRESH == 0 and len(self.recent) >= REFRESH:
+            norms_seen, proportions = zip(*self.recent, strict=True)
+            self.usual = median_high(norms_seen), median_high(proportions)
         rms_sq = self.rms_sq
         weighted = {name: rms_sq[name] * norm * norm for name, norm in grad_norms.items()}
         total = sum(weighted.values())
@@ -69,7 +73,8 @@ class DominantParams(Hook):
             self.quiet_until = self.steps + WINDOW
             what = f"the gradient norm jumped to {norm / self.usual[0]:.3g} times its median"
             self._report(task, name, proportion, f"{what}. {name} has the largest share of it.")
-        if sum(sorted(weighted.values())[-2:]) <= NEARLY_ALL * total:  # no weight and its bias
+        # Then no weight and its bias can hold nearly all.
+        if proportion < NEARLY_ALL / 2 or sum(sorted(weighted.values())[-2:]) <= NEARLY_ALL * total:
             self.streak = ("", 0)
         elif self._completes_streak(task, name, weighted):
             self.reported.add(_layer(name))
@@ -82,11 +87,14 @@ class DominantParams(Hook):
 
     def on_update(self, task: Task) -> None:
         """A GPU's sizes are asked for ahead, to come with the next gradient norms."""
-        if task.readings.are_deferred and self.steps % REFRESH == 0:
+        if task.readings.are_deferred and self._is_due():
             self._sizes = _measure(task)
 
     def on_incident(self, task: Task, incident: Incident) -> None:
         self.is_explained |= incident.kind in CAUSES
+
+    def _is_due(self) -> bool:
+        return self.steps % (REFRESH if self.steps < WINDOW else LATE_REFRESH) == 0
 
     def _refresh(self, task: Task) -> None:
         if not task.grad_norms.keys() <= self.rms_sq.keys():
@@ -96,9 +104,6 @@ class DominantParams(Hook):
         counts, reading = ahead if ahead and is_complete else _measure(task)
         for (name, count), norm in zip(counts.items(), task.readings.arrived(reading), strict=True):
             self.rms_sq[name] = norm * norm / count if count > 1 else SCALAR_RMS**2
-        if len(self.recent) >= REFRESH:
-            norms_seen, proportions = zip(*self.recent, strict=True)
-            self.usual = median_high(norms_seen), median_high(proportions)
 
     def _forget_if_renamed(self, task: Task) -> None:
         """Pruning or a parametrization changes the gradients' scale, and that is no jump."""
