@@ -28,7 +28,14 @@ from hookreg.config.search_path import not_searching, searching
 from hookreg.config.settings import in_sweep
 from hookreg.config.validation import Config, validate
 from hookreg.config.versions import VERSION_BASE
-from hookreg.core.errors import ConfigError, RankFailed, TrainingAborted, exit_status, suggest
+from hookreg.core.errors import (
+    ConfigError,
+    RankFailed,
+    TrainingAborted,
+    crash_notes,
+    exit_status,
+    suggest,
+)
 from hookreg.core.hook import names_by_event
 from hookreg.core.log import as_plain_text
 from hookreg.engine import launches
@@ -88,8 +95,7 @@ def _ending_cleanly() -> Iterator[None]:
     except (ConfigError, RankFailed, TrainingAborted, KeyboardInterrupt) as error:
         if isinstance(error, ConfigError | RankFailed):
             prefix = "Error: " if isinstance(error, ConfigError) else ""
-            notes = [x for x in getattr(error, "__notes__", ()) if x.startswith("Crashed at")]
-            text = "\n".join([f"{prefix}{error}", *notes]).replace("\n  ", "\n")
+            text = "\n".join([f"{prefix}{error}", *crash_notes(error)]).replace("\n  ", "\n")
             print(as_plain_text(text), file=sys.stderr)
         sys.exit(exit_status(error))
 

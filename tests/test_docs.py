@@ -13,6 +13,7 @@ from hookreg.core.incident_kinds import KINDS
 from hookreg.core.registry import REGISTERED
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+FIRST_PAGES = "README.md", "tutorial.md", "own-loop.md"
 
 
 def table(page, heading):
@@ -72,7 +73,14 @@ def test_links_lead_somewhere(page):
 
 
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("page", [x for x in PAGES if "```" in x.read_text()], ids=lambda x: x.name)
+@pytest.mark.parametrize(
+    "page",
+    [
+        pytest.param(page, id=page.name, marks=() if page.name in FIRST_PAGES else pytest.mark.slow)
+        for page in PAGES
+        if "```" in page.read_text()
+    ],
+)
 def test_every_block_runs(page):
     run_page(page)
 

@@ -20,6 +20,7 @@ try() {
     quietly train --multirun "${short[@]}" OPTIMIZER=sgd,adamw CHECKPOINT.DIR=sweep
     ! quietly train OPTIMIZER.lr=1e30 > /dev/null && grep -q 'It arose in' output
     quietly train --help
+    ! quietly watch "$root/examples/plain_script.py" > /dev/null && grep -q 'LogFeatures' output
     quietly check
     quietly test run
     quietly predict run

@@ -100,3 +100,10 @@ def first_line(error: BaseException) -> str:
 
 class RankFailed(RuntimeError):
     """Another rank has raised, and has shown its traceback."""
+
+
+CRASHED = "Crashed at"  # how the note on a crash begins
+
+
+def crash_notes(error: BaseException) -> list[str]:
+    return [note for note in getattr(error, "__notes__", ()) if note.startswith(CRASHED)]

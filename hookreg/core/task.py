@@ -258,6 +258,14 @@ class Task:
         """Where the loss cannot be run again: what it has sent back to the model's outputs."""
         return []
 
+    def batch_as_read(self, batch: LastBatch) -> Any:
+        """As near as the host comes to what the loader gave."""
+        return batch.on_host
+
+    def source_of_batches(self) -> Any:
+        """The training data or its loader. None if the host does not show it."""
+        return self.train_data
+
     def trace_further(self, incident: Incident) -> Incident:
         """For a NaN that has come from outside the model: its source, if the host knows more."""
         return incident

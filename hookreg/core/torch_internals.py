@@ -351,9 +351,6 @@ class FsdpUnit:
                     found.setdefault(group, name)
         return [cls(name, group) for group, name in found.items()]
 
-    def can_be_followed(self) -> bool:
-        return hasattr(self._group, "_all_gather_comm")
-
     def parameters(self) -> list[tuple[nn.Parameter, nn.Parameter | None]]:
         """Each as a shard, and whole. That has memory only while the unit is gathered."""
         return [(x.sharded_param, vars(x).get("_unsharded_param")) for x in self._group.fsdp_params]
@@ -381,9 +378,6 @@ class FsdpUnit:
     def keep_gradients_local(self, patches: ExitStack) -> None:
         patches.callback(setattr, self._group, "reduce_grads", self._group.reduce_grads)
         self._group.reduce_grads = False
-
-    def reduces_gradients(self) -> bool:
-        return bool(self._group.reduce_grads)
 
     def serve(self) -> None:
         """Take part in another rank's gathering."""

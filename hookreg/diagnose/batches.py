@@ -13,7 +13,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from hookreg.core.batch import LastBatch, named_tensors
+from hookreg.core.batch import named_tensors
 from hookreg.core.batch_parts import target_of
 from hookreg.core.task import Task
 from hookreg.diagnose.detector import Detector
@@ -29,7 +29,7 @@ class Batch:
     def __init__(self, task: Task) -> None:
         batch = task.last_batch
         self.size = size = batch.size or 0
-        self.sample = _as_read(task, batch)
+        self.sample = task.batch_as_read(batch)
         self.tensors: dict[str, Tensor] = {}
         for name, tensor in named_tensors(self.sample):
             if tensor.layout is torch.strided and not tensor.is_nested and tensor.numel():
@@ -93,15 +93,6 @@ def _hash_rows(tensor: Tensor, place: int, mask: Tensor | None) -> NDArray[np.ui
     values = (rows if rows.element_size() >= 4 else rows.float()).cpu().numpy()
     words = np.ascontiguousarray(values).view(np.uint32)
     return np.asarray(words @ _keys(place, words.shape[1]))
-
-
-def _as_read(task: Task, batch: LastBatch) -> Any:
-    if task.settings.host.owns_run:
-        return batch.on_host
-    if "arguments" in batch.sample:  # of Lightning's training_step
-        return batch.sample["arguments"][0]
-    calls = batch.sample["calls"]  # attach sees what the model was given, and no target
-    return {"input": calls[0]["args"], "keywords": calls[0]["kwargs"]} if calls else None
 
 
 def repeated_share(samples: Mapping[int, int]) -> float:

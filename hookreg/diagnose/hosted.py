@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from hookreg.core import rng
-from hookreg.core.batch import named_tensors
+from hookreg.core.batch import LastBatch, named_tensors
 from hookreg.core.finite import Health, health
 from hookreg.core.incident import Incident
 from hookreg.core.modules import named_modules
@@ -77,6 +77,10 @@ class RecordedTask(HostedTask):
             args = call["args"][0] if len(call["args"]) == 1 else call["args"]
             for name, tensor in [*named_tensors(args, "input"), *named_tensors(call["kwargs"])]:
                 yield name.removeprefix("['").replace("']", "", name[0] == "[") + suffix, tensor
+
+    def batch_as_read(self, batch: LastBatch) -> Any:
+        calls = batch.sample["calls"]  # what the model was given, and so no target
+        return {"input": calls[0]["args"], "keywords": calls[0]["kwargs"]} if calls else None
 
     def loss_gradients(self, batch: Any) -> list[Tensor]:
         return [x for call in batch["calls"] for x in call["gradients"] or () if x is not None]
@@ -168,6 +172,13 @@ class LightningTask(HostedTask):
 
     def named_inputs(self, batch: Any) -> Iterator[tuple[str, Tensor]]:
         return super().named_inputs(batch["arguments"][0])
+
+    def batch_as_read(self, batch: LastBatch) -> Any:
+        return batch.sample["arguments"][0]
+
+    def source_of_batches(self) -> Any:
+        module: Any = self.base_model
+        return module.trainer.train_dataloader
 
 
 @contextmanager

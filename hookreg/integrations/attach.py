@@ -16,7 +16,7 @@ from torch.optim import Optimizer
 from hookreg.config.composition import save_config
 from hookreg.config.hosted import as_config, hosted_task
 from hookreg.core.batch import LastBatch
-from hookreg.core.errors import ConfigError, TrainingAborted
+from hookreg.core.errors import ConfigError, TrainingAborted, crash_notes
 from hookreg.core.hook import Hook
 from hookreg.core.log import log
 from hookreg.core.losses import checked_weight, split_loss
@@ -105,7 +105,7 @@ class Attachment:
     def _fail(self, error: BaseException) -> None:
         """It came from the loop and not from an update, so the state is whole."""
         section = self.task.sections.current
-        is_anothers = any(x.startswith("Crashed at") for x in getattr(error, "__notes__", ())) or (
+        is_anothers = crash_notes(error) or (
             section != "forward" and any(x.task.sections.current == "forward" for x in _attached)
         )
         if is_anothers or isinstance(error, TrainingAborted | KeyboardInterrupt):

@@ -7,20 +7,13 @@ through which the backward pass and the optimizer's step are hookreg's.
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from functools import partial
-from importlib import import_module
-from importlib.util import find_spec
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from omegaconf import DictConfig, OmegaConf
-from torch import Tensor
-from torch.optim import Optimizer
 
 from hookreg.config.composition import save_config
 from hookreg.config.hosted import as_config, hosted_task, leave_checkpoints_to_host
-from hookreg.core import rng
 from hookreg.core.batch import LastBatch, own_copy
 from hookreg.core.batch_size import loader_sizes
 from hookreg.core.errors import ConfigError
@@ -31,22 +24,14 @@ from hookreg.core.task import Task
 from hookreg.diagnose.hosted import LightningTask
 from hookreg.engine.engine import Engine
 from hookreg.integrations.hosting import check_updates, report_untrained
+from hookreg.integrations.lightning_packages import INSTALLED, Callback
+from hookreg.integrations.lightning_precision import GuardedPrecision
 from hookreg.integrations.observing.validation import ValidationWatch
 
-__all__ = ["Guards"]
-
-# The same code under two names. Each trainer takes only callbacks of its own package.
-_INSTALLED = [
-    import_module(name)
-    for name in ("lightning.pytorch", "pytorch_lightning")
-    if find_spec(name.partition(".")[0])
-] or [import_module("lightning.pytorch")]
 if TYPE_CHECKING:
-    from lightning.pytorch import Callback, LightningModule, Trainer
-    from lightning.pytorch.plugins import Precision
-else:
-    Callback = type("Callback", tuple(package.Callback for package in _INSTALLED), {})
-    Precision = _INSTALLED[0].plugins.Precision
+    from lightning.pytorch import LightningModule, Trainer
+
+__all__ = ["Guards"]
 
 _PRECISIONS = ("Precision", "MixedPrecision", "DoublePrecision", "HalfPrecision")
 _MIXED = {"16-mixed": "fp16", "bf16-mixed": "bf16"}
@@ -70,7 +55,7 @@ class Guards(Callback):
         self._hooks = list(hooks)
         self._weight = weight
         self._state: Mapping[str, Any] | None = None
-        self._plugin: _GuardedPrecision | None = None
+        self._plugin: GuardedPrecision | None = None
         self._loader_size = loader_sizes(None)
         self._has_trained = False
         self._validation: ValidationWatch | None = None
@@ -103,7 +88,7 @@ class Guards(Callback):
             engine.start(state)
         engine.state.sizer.layers.watch()
         self._loader_size = loader_sizes(trainer.train_dataloader)
-        self._plugin = _GuardedPrecision(trainer.precision_plugin, engine, self._weight is None)
+        self._plugin = GuardedPrecision(trainer.precision_plugin, engine, self._weight is None)
         trainer.strategy.precision_plugin = self._plugin
 
     def _config_for(self, trainer: Trainer) -> DictConfig:
@@ -129,7 +114,7 @@ class Guards(Callback):
             with engine.running():
                 engine.begin_phase()
             self._loader_size = loader_sizes(trainer.train_dataloader)
-        takes = _INSTALLED[0].utilities.signature_utils.is_param_in_hook_signature
+        takes = INSTALLED[0].utilities.signature_utils.is_param_in_hook_signature
         takes_index = takes(pl_module.training_step, "batch_idx", min_args=2)
         self._plugin.batch = seen = LastBatch(
             {"arguments": (own_copy(batch), batch_idx)[: 1 + takes_index]}
@@ -231,7 +216,7 @@ class Guards(Callback):
 
 
 def _check_trainer(trainer: Trainer, module: LightningModule) -> None:
-    package = next(x for x in _INSTALLED if isinstance(trainer, x.Trainer))
+    package = next(x for x in INSTALLED if isinstance(trainer, x.Trainer))
     strategies, precisions = package.strategies, [getattr(package.plugins, x) for x in _PRECISIONS]
     is_plain = isinstance(trainer.strategy, strategies.SingleDeviceStrategy)
     obstacles = {
@@ -252,79 +237,3 @@ def _check_trainer(trainer: Trainer, module: LightningModule) -> None:
     }
     for obstacle in (obstacle for obstacle, is_there in obstacles.items() if is_there):
         raise ConfigError(f"Guards cannot work with {obstacle}.")
-
-
-class _GuardedPrecision(Precision):
-    """It leaves casting to the plugin that it replaces, and that one's scaler unused."""
-
-    def __init__(self, replaced: Precision, engine: Engine, weighs_by_size: bool) -> None:
-        self.weighs_by_size = weighs_by_size
-        self.replaced = replaced
-        self.precision = replaced.precision
-        self.engine = engine
-        self.batch = LastBatch()
-        self._has_run = False
-        self._held_schedulers: list[Any] = []
-
-    def convert_input(self, data: Any) -> Any:
-        return self.replaced.convert_input(data)
-
-    @contextmanager
-    def forward_context(self) -> Iterator[None]:
-        with self.engine.task.autocast(), self.replaced.forward_context():
-            yield
-
-    @contextmanager
-    def train_step_context(self) -> Iterator[None]:
-        engine = self.engine
-        if not engine.state.step.is_open:
-            engine.take_snapshot()
-        self.batch.random = rng.torch_state(engine.task.device)
-        engine.state.sizer.layers.seen = None
-        engine.task.sections.enter("forward")
-        with self.forward_context():
-            yield
-
-    def backward(self, tensor: Tensor, model: Any, *_: Any, **__: Any) -> None:
-        batches = model.trainer.accumulate_grad_batches
-        with self.engine.running():
-            if self.batch.other_size is not None:
-                self._confirm_size()
-            self.engine.take_batch(self.batch, tensor, batches, divided_by=batches)
-        self._has_run = True
-
-    def _confirm_size(self) -> None:
-        remedy = "pass weight= to Guards" if self.weighs_by_size else None
-        self.engine.state.sizer.confirm(self.batch, remedy)
-        if self.weighs_by_size:
-            self.batch.weight = float(self.batch.size or 1)
-
-    def optimizer_step(  # type: ignore[override]  # Lightning's own two bases disagree
-        self, optimizer: Optimizer, model: LightningModule, closure: Callable[[], Any], **_: Any
-    ) -> Any:
-        result = closure()
-        with self.engine.running():
-            # Lightning's on_before_optimizer_step and clipping, on gradients that have passed.
-            before_update = partial(self._after_closure, model, optimizer)
-            if not (
-                self.engine.state.step.is_open and self.engine.end_step(before_update=before_update)
-            ):
-                self._hold_schedulers(model.trainer)
-        self.end_batch()
-        return result
-
-    def end_batch(self) -> None:
-        if self._has_run:
-            self._has_run = False
-            with self.engine.running():
-                self.engine.end_batch()
-
-    def _hold_schedulers(self, trainer: Trainer) -> None:
-        """Lightning steps those whose interval is "step", update or none."""
-        self._held_schedulers = [c for c in trainer.lr_scheduler_configs if c.interval == "step"]
-        for config in self._held_schedulers:
-            config.interval = "held"
-
-    def release_schedulers(self) -> None:
-        while self._held_schedulers:
-            self._held_schedulers.pop().interval = "step"

@@ -3,6 +3,7 @@
 import signal
 import subprocess
 import sys
+import threading
 
 import pytest
 import torch
@@ -192,3 +193,31 @@ def test_forward_signals():
     config = LaunchConfig(min_nodes=1, max_nodes=1, nproc_per_node=1)
     assert signal.SIGHUP not in internals.forward_signals(config, [signal.SIGTERM])
     assert config.signals_to_handle == "SIGTERM,SIGQUIT"
+
+
+def test_swap_grad_mode():
+    assert internals.swap_grad_mode(False) and not internals.swap_grad_mode(True)
+
+
+def test_what_a_hook_in_the_backward_pass_can_find_out():
+    def note(_):
+        seen.append((internals.backward_pass_id(), internals.backward_roots(threading.get_ident())))
+
+    seen, x = [], torch.ones(2, requires_grad=True)
+    (y := 2 * x).register_hook(note)
+    torch.autograd.grad(loss := y.sum(), x, retain_graph=True)
+    loss.backward()
+    (first, of_grad), (second, (root,)) = seen
+    assert None is not first != second and of_grad is None and root is loss
+    assert internals.backward_pass_id() is None
+
+
+def test_call_keywords_and_is_transforming():
+    def note(*_):
+        seen.append((list(internals.call_keywords(sys._getframe(1))), internals.is_transforming()))
+
+    seen, layer = [], nn.Linear(2, 2)
+    with nn.modules.module.register_module_forward_pre_hook(note):
+        layer(input=torch.ones(2))
+        torch.vmap(layer)(torch.ones(3, 2))
+    assert seen == [(["input"], False), ([], True)]

@@ -45,7 +45,7 @@ def find_splits(root: Path) -> Splits:
     if not (roles["train"] and roles["test"] + roles["val"]):
         roles = _by_shared_classes(folders) or roles
     if not _are_splits(roles, folders):
-        return Splits(root, notices=_doubts(root, folders))
+        return Splits(root, notices=_ambiguities(root, folders))
     train, test, val = (_only(roles[role], role) for role in _ROLES)
     labelled = [path for path in (test, val) if path is not None and _has_labels(path, train)]
     chosen = next(iter(labelled), test or val)
@@ -180,7 +180,7 @@ def _unwrapped(folder: Path) -> Path:
     return inner[0] if is_wrapper and subfolders(inner[0]) else folder
 
 
-def _doubts(root: Path, classes: list[Path]) -> list[str]:
+def _ambiguities(root: Path, classes: list[Path]) -> list[str]:
     """Signs that what is read as classes was meant as splits."""
     inside = {path: _by_role(subfolders(path)) for path in classes[:3] if _can_open(path)}
     split = [path for path, x in inside.items() if x["train"] and x["test"] + x["val"]]

@@ -6,7 +6,7 @@ import linecache
 from contextlib import suppress
 from pathlib import Path
 
-from hookreg.core.errors import first_line, some
+from hookreg.core.errors import CRASHED, first_line, some
 from hookreg.core.incident import Incident
 from hookreg.core.log import log
 from hookreg.diagnose.crash import autograd, data, memory, tensors
@@ -65,7 +65,7 @@ def explain_crash(crash: Crash) -> Incident:
     incident.rows, incident.samples = crash.rows or None, crash.samples or None
     incident.details = {"type": type(crash.error).__name__, "stage": crash.stage}
     stages = _STAGES | dict(crash.task.settings.host.stage_names)
-    headline = f"Crashed at {incident.place} in {stages[crash.stage]}"
+    headline = f"{CRASHED} {incident.place} in {stages[crash.stage]}"
     general = []
     with suppress(Exception):
         general = _general_part(crash)

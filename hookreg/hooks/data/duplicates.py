@@ -97,7 +97,8 @@ class Duplicates(DataDetector):
         self.warn(task, "overlap" if split == "test" else split, incident)
 
     def _check_loader(self, task: Task) -> None:
-        if (loader := _loader(task)) is None or _has_sampler(task):  # which may repeat on purpose
+        loader = task.source_of_batches()
+        if loader is None or _has_sampler(task):  # which may repeat on purpose
             return
         workers, batches = getattr(loader, "num_workers", 0), self._train
         is_stream = isinstance(getattr(loader, "dataset", None), IterableDataset)
@@ -181,12 +182,3 @@ def _whole(data: Any) -> Any:
 
 def _gives_samples(data: Any) -> bool:
     return isinstance(data, IterableDataset) or hasattr(data, "__getitem__")
-
-
-def _loader(task: Task) -> Any:
-    if task.settings.host.owns_run:
-        return task.train_data
-    if task.settings.host.name == "Lightning":
-        module: Any = task.base_model
-        return module.trainer.train_dataloader
-    return None

@@ -22,7 +22,7 @@ from torch.optim.optimizer import (
 from hookreg.config.hosted import onlooker_config
 from hookreg.core import torch_internals
 from hookreg.core.buffers import BufferSnapshot
-from hookreg.core.errors import ConfigError, TrainingAborted
+from hookreg.core.errors import ConfigError, TrainingAborted, crash_notes
 from hookreg.core.incident import Incident
 from hookreg.core.state.optimization import parameters_of
 from hookreg.core.structure import watching_registrations
@@ -245,7 +245,7 @@ class Watcher:
         if isinstance(cause, Exception) and cause not in self._errors.values():
             self._explain(cause)
             if cause is not error:  # the script has printed it, without the note
-                for note in getattr(cause, "__notes__", ())[-1:]:
+                for note in crash_notes(cause):
                     say(note.replace("\n  ", "\n"), on_any_rank=True)
         if runs.folder is None and (discovery.own_rank() == 0 or self._early_stalls):
             runs.without_optimizer([])

@@ -1,0 +1,95 @@
+"""The plugin through which Lightning's backward pass and optimizer step are hookreg's."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+from torch import Tensor
+from torch.optim import Optimizer
+
+from hookreg.core import rng
+from hookreg.core.batch import LastBatch
+from hookreg.engine.engine import Engine
+from hookreg.integrations.lightning_packages import Precision
+
+if TYPE_CHECKING:
+    from lightning.pytorch import LightningModule, Trainer
+
+
+class GuardedPrecision(Precision):
+    """It leaves casting to the plugin that it replaces, and that one's scaler unused."""
+
+    def __init__(self, replaced: Precision, engine: Engine, weighs_by_size: bool) -> None:
+        self.weighs_by_size = weighs_by_size
+        self.replaced = replaced
+        self.precision = replaced.precision
+        self.engine = engine
+        self.batch = LastBatch()
+        self._has_run = False
+        self._held_schedulers: list[Any] = []
+
+    def convert_input(self, data: Any) -> Any:
+        return self.replaced.convert_input(data)
+
+    @contextmanager
+    def forward_context(self) -> Iterator[None]:
+        with self.engine.task.autocast(), self.replaced.forward_context():
+            yield
+
+    @contextmanager
+    def train_step_context(self) -> Iterator[None]:
+        engine = self.engine
+        if not engine.state.step.is_open:
+            engine.take_snapshot()
+        self.batch.random = rng.torch_state(engine.task.device)
+        engine.state.sizer.layers.seen = None
+        engine.task.sections.enter("forward")
+        with self.forward_context():
+            yield
+
+    def backward(self, tensor: Tensor, model: Any, *_: Any, **__: Any) -> None:
+        batches = model.trainer.accumulate_grad_batches
+        with self.engine.running():
+            if self.batch.other_size is not None:
+                self._confirm_size()
+            self.engine.take_batch(self.batch, tensor, batches, divided_by=batches)
+        self._has_run = True
+
+    def _confirm_size(self) -> None:
+        remedy = "pass weight= to Guards" if self.weighs_by_size else None
+        self.engine.state.sizer.confirm(self.batch, remedy)
+        if self.weighs_by_size:
+            self.batch.weight = float(self.batch.size or 1)
+
+    def optimizer_step(  # type: ignore[override]  # Lightning's own two bases disagree
+        self, optimizer: Optimizer, model: LightningModule, closure: Callable[[], Any], **_: Any
+    ) -> Any:
+        result = closure()
+        with self.engine.running():
+            # Lightning's on_before_optimizer_step and clipping, on gradients that have passed.
+            before_update = partial(self._after_closure, model, optimizer)
+            if not (
+                self.engine.state.step.is_open and self.engine.end_step(before_update=before_update)
+            ):
+                self._hold_schedulers(model.trainer)
+        self.end_batch()
+        return result
+
+    def end_batch(self) -> None:
+        if self._has_run:
+            self._has_run = False
+            with self.engine.running():
+                self.engine.end_batch()
+
+    def _hold_schedulers(self, trainer: Trainer) -> None:
+        """Lightning steps those whose interval is "step", update or none."""
+        self._held_schedulers = [c for c in trainer.lr_scheduler_configs if c.interval == "step"]
+        for config in self._held_schedulers:
+            config.interval = "held"
+
+    def release_schedulers(self) -> None:
+        while self._held_schedulers:
+            self._held_schedulers.pop().interval = "step"
