@@ -24,7 +24,7 @@ from hookreg.core import rng
 from hookreg.core.collectives import Collectives
 from hookreg.core.errors import ConfigError
 from hookreg.core.hook import Hook
-from hookreg.core.modules import unwrap
+from hookreg.core.modules import all_parameters, unwrap
 from hookreg.core.schedulers import plateaus
 from hookreg.core.settings import Host
 from hookreg.core.shards import is_sharded
@@ -97,7 +97,7 @@ def hosted_task(
             "fully_shard has sharded."
         )
     optimized = (parameter for group in optimizer.param_groups for parameter in group["params"])
-    device = next(chain(model.parameters(), optimized), torch.empty(0)).device
+    device = next(chain(all_parameters(model), optimized), torch.empty(0)).device
     if ranks is None:
         ranks = default_collectives(device, None) if world_size() > 1 else Collectives()
     config = validate(cfg, device=device)

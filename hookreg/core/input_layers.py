@@ -37,7 +37,9 @@ class InputLayers:
         # A cell is given one step, so its rows are the sequences, however the model loops.
         self.time_first += [m for m in model.modules() if isinstance(m, nn.RNNCellBase)]
         self.bags = next((m for m in model.modules() if isinstance(m, nn.EmbeddingBag)), None)
-        weighted = (m for m in model.modules() if next(m.parameters(False), None) is not None)
+        weighted = (
+            m for m in model.modules() if next(m.named_parameters(recurse=False), None) is not None
+        )
         first = next(weighted, None)
         self._convolution = first if isinstance(first, nn.Conv1d | nn.Conv2d | nn.Conv3d) else None
         self.seen: Seen | None = None

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Iterator
 from functools import cache
 
 from torch import Tensor, nn
@@ -40,6 +41,11 @@ def source_name(name: str) -> str:
 def named_modules(model: nn.Module) -> dict[str, nn.Module]:
     """By plain name. A compiled part's wrapper gives way to the module inside it."""
     return {plain_name(name): module for name, module in model.named_modules()}
+
+
+def all_parameters(model: nn.Module) -> Iterator[nn.Parameter]:
+    """Some models override `parameters`, to give their optimizer a list or groups."""
+    return (parameter for _, parameter in model.named_parameters())
 
 
 def named_buffers(model: nn.Module) -> dict[str, Tensor]:

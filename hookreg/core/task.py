@@ -266,6 +266,10 @@ class Task:
         """The training data or its loader. None if the host does not show it."""
         return self.train_data
 
+    def what_is_unchanged(self) -> str:
+        """For the message of a step that is not applied."""
+        return "No weight was changed."
+
     def trace_further(self, incident: Incident) -> Incident:
         """For a NaN that has come from outside the model: its source, if the host knows more."""
         return incident

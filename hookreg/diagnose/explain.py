@@ -95,6 +95,10 @@ class _Inquiry:
         if findings or not batch.weight:
             return min(findings, key=lambda finding: finding.origin.order, default=None)
 
+        # Then the recorded loss is not finite for a reason that this run has not met.
+        if not task.can_rerun_loss and Health.BROKEN in map(health, tensors_in(batch.model_output)):
+            return None
+
         self.places.in_loss = True
         try:
             with provenance:

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from hookreg.core import rng
-from hookreg.core.batch import LastBatch, named_tensors
+from hookreg.core.batch import LastBatch, named_tensors, tensors_in
 from hookreg.core.finite import Health, health
 from hookreg.core.incident import Incident
 from hookreg.core.modules import named_modules
@@ -58,12 +58,15 @@ class RecordedTask(HostedTask):
             args, kwargs = tree_map_only(Tensor, _writable, (call["args"], call["kwargs"]))
             with torch.autocast(self.device.type, dtype, dtype is not None, cache_enabled=False):
                 outputs.append(module(*args, **kwargs))
-            tensors = [tensor for _, tensor in named_tensors(outputs[-1])]
+            tensors, gradients = tensors_in(outputs[-1]), call["gradients"] or ()
+            if self.host.updates_itself and gradients:  # one that the loss ignores may well be NaN
+                pairs = zip(tensors, gradients, strict=False)
+                outputs[-1] = [tensor for tensor, gradient in pairs if gradient is not None]
             # Later calls were given this fault in their recorded inputs, and would take the blame.
-            if len(batch["calls"]) > 1 and Health.BROKEN in map(health, tensors):
+            if len(batch["calls"]) > 1 and Health.BROKEN in map(health, tensors_in(outputs[-1])):
                 break
             # Here, so that autograd goes through the calls last to first, as it did in the loop.
-            outputs.losses.append(_stand_in(tensors, call["gradients"] or ()))
+            outputs.losses.append(_stand_in(tensors, gradients))
         return outputs
 
     def compute_loss(self, output: Any, batch: Any) -> Tensor:
@@ -125,12 +128,22 @@ class WatchedTask(RecordedTask):
     )
     # Explains a NaN in a recent call that is not among this step's, such as another model's.
     explain_other_calls: Callable[[], Incident | None] | None = None
+    follows_an_update = False  # by another optimizer, from the same backward pass
+
+    def what_is_unchanged(self) -> str:
+        if self.follows_an_update:
+            return "This optimizer made no update. Another has made its own, on finite gradients."
+        return super().what_is_unchanged()
 
     def trace_further(self, incident: Incident) -> Incident:
         if incident.module is not None:
             return incident
         if self.explain_other_calls and (source := self.explain_other_calls()):
-            return source
+            # Only the same rows show that it has led here. A bad input also shows where it entered.
+            if incident.kind == "nonfinite_input" or (source.rows or ()) == incident.rows:
+                return source
+            seen = source.message.partition("\n")[0]
+            incident.message += f"\nIn an earlier call, which may be the source, {seen}"
         inputs = (x for batch in self.step_batches for x in self.named_inputs(batch.sample))
         if (key := incident.details.get("key")) in {n for n, x in inputs if x.requires_grad}:
             incident.message = (

@@ -189,7 +189,8 @@ class Engine:
             self.checkpointer.wait()
         self._fire("on_end")
         self.save_if_unsaved()
-        for problem in filter(None, self.parallelism.gather(self._folder.lost)):
+        lost = None if self.host.updates_itself else self._folder.lost
+        for problem in filter(None, self.parallelism.gather(lost)):
             self.checkpointer.save()
             raise ConfigError(problem)
         outcome.record(self.task, stop_reason=self.control.stop_reason)
@@ -408,11 +409,14 @@ class Engine:
         self.after_loss(loss, divided_by)
         self.backward(loss, divided_by)
 
-    def take_finished_batch(self, batch: LastBatch, loss: Tensor | None) -> None:
-        """The same, for a host that has run the backward pass too."""
+    def add_finished_batches(self, batches: Sequence[LastBatch]) -> None:
+        """For a host that has run their backward passes too."""
         if not self.state.step.is_open:
-            self.begin_step([], batch.weight)
-        self._add_to_step(batch)
+            self.begin_step([], 1.0)
+        self.state.step.batches += batches
+
+    def after_finished_batch(self, batch: LastBatch, loss: Tensor | None) -> None:
+        self.state.step.last_batch = batch
         self._fire("on_forward")
         self.after_loss(loss)
 
@@ -473,8 +477,6 @@ class Engine:
 
     def _check_gradients(self, step: Step, is_dropped: bool) -> bool:
         """Reduce them, and let the hooks see them. False if there are none to apply."""
-        for check in self.state.from_hooks.deferred_checks if is_dropped else ():
-            check()
         weight, flags, incidents = self.parallelism.reduce(step)
         if flags:
             self.control.apply_flags(flags)

@@ -30,11 +30,13 @@ def opened(requested: Path | None, task: Task, parallelism: Parallelism) -> Iter
     if not owns_run and requested is not None and requested.resolve() in taken:
         subfolders = (requested / str(number) for number in count(2))
         chosen = next(folder for folder in subfolders if folder.resolve() not in taken)
-    folder = RunFolder(chosen, claim=True, on_loss=task.stop) if parallelism.is_primary else None
+    # A loop that hookreg only looks on at has lost nothing with the folder.
+    on_loss = _warn_of_loss if task.settings.host.updates_itself else task.stop
+    folder = RunFolder(chosen, claim=True, on_loss=on_loss) if parallelism.is_primary else None
     path = parallelism.broadcast(folder.path if folder else None)
     if path is None or not path.is_dir():
         raise ConfigError(f"Rank {task.rank} cannot see {path}. All nodes must share it.")
-    folder = folder or RunFolder(path, claim=False, on_loss=task.stop)
+    folder = folder or RunFolder(path, claim=False, on_loss=on_loss)
     with closing(folder), _logging_to(path, task, parallelism.is_primary), ExitStack() as stack:
         _in_use.append(folder)
         stack.callback(_in_use.remove, folder)
@@ -53,6 +55,10 @@ def opened(requested: Path | None, task: Task, parallelism: Parallelism) -> Iter
             for notice in task.notices:
                 log.warning("Notice: %s", notice)
         yield folder
+
+
+def _warn_of_loss(reason: str) -> None:
+    log.warning("Notice: this run writes to a new folder, *.rescued, because %s.", reason)
 
 
 @contextmanager

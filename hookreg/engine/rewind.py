@@ -16,7 +16,7 @@ from hookreg.core import rng, torch_internals
 from hookreg.core.batch import named_tensors
 from hookreg.core.buffers import BufferSnapshot
 from hookreg.core.collectives import Alone
-from hookreg.core.modules import MODULE_INTERNALS
+from hookreg.core.modules import MODULE_INTERNALS, all_parameters
 from hookreg.core.shards import SHARD_OF, is_shard
 from hookreg.core.task import Task
 from hookreg.core.torch_internals import TorchDispatchMode
@@ -24,7 +24,7 @@ from hookreg.core.torch_internals import TorchDispatchMode
 
 @contextmanager
 def rewound(task: Task, buffers: BufferSnapshot) -> Iterator[None]:
-    others = (p for p in task.base_model.parameters() if not is_shard(p))  # another optimizer's
+    others = (p for p in all_parameters(task.base_model) if not is_shard(p))  # another optimizer's
     gradients = {p: p.grad for p in [*(p for _, p in task.trained_parameters), *others]}
     for parameter in gradients:
         parameter.grad = None

@@ -140,7 +140,9 @@ class Guards(Callback):
 
     def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._plugin is not None and self._cfg.HOOKS.CHECK_NAN:
-            self._validation = ValidationWatch(self._plugin.engine, self._cfg)
+            self._validation = ValidationWatch(
+                self._plugin.engine, self._cfg, trainer.callback_metrics
+            )
 
     def on_validation_batch_start(self, *_: Any, **__: Any) -> None:
         if self._validation is not None:
@@ -157,13 +159,13 @@ class Guards(Callback):
     ) -> None:
         if self._validation is not None:
             loss = outputs.get("loss") if isinstance(outputs, Mapping) else outputs
-            self._validation.end_batch(batch_idx, loss)
+            self._validation.end_batch(batch_idx, dataloader_idx, loss)
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         validation, self._validation = self._validation, None
         if validation is not None and self._plugin is not None:
             with self._plugin.engine.running():
-                validation.end(trainer.callback_metrics.values())
+                validation.end(trainer.callback_metrics)
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._plugin is not None:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +25,7 @@ from hookreg.integrations.hosting import check_updates
 from hookreg.integrations.observing.crashes import locate
 from hookreg.integrations.observing.passes import PassRecorder
 from hookreg.integrations.observing.run import ObservedRun
+from hookreg.integrations.observing.top_level import log_unwatched
 
 __all__ = ["GuardedTrainer", "GuardsMixin"]
 
@@ -62,6 +64,9 @@ class GuardsMixin:
         trainer: Any = self
         self._guards.run = self._guards.state = None
         trainer.callback_handler.callbacks.append(self._guards)
+        # Around that of any subclass, which may run several backward passes, or none of Trainer's.
+        own = vars(self).get("training_step")
+        trainer.training_step = partial(self._guards.around_batch, trainer.training_step)
         try:
             return super()._inner_training_loop(*args, **kwargs)  # type: ignore[misc]
         except BaseException as error:
@@ -69,16 +74,9 @@ class GuardsMixin:
             raise
         finally:
             trainer.callback_handler.callbacks.remove(self._guards)
-
-    def training_step(self, model: nn.Module, *args: Any, **kwargs: Any) -> Tensor:
-        guards = self._guards
-        guards.begin_batch(model)
-        try:
-            loss: Tensor = super().training_step(model, *args, **kwargs)  # type: ignore[misc]
-        finally:
-            guards.recorder.calls.stop()
-        guards.end_batch()
-        return loss
+            del trainer.training_step
+            if own is not None:
+                trainer.training_step = own
 
     def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
         # A callback hears of a checkpoint only once it is complete, and is not told of a resume.
@@ -137,14 +135,27 @@ class _Guards(TrainerCallback):  # type: ignore[misc]
         progress = task.run_state.progress
         progress.max_iteration = trainer.state.max_steps
         progress.iteration = progress.updates = trainer.state.global_step  # if it has no state
-        self.recorder = PassRecorder(lambda _: None, lambda root: root is task.base_model)
+        self.recorder = PassRecorder(
+            lambda _: None, lambda root: root is task.base_model, log_unwatched
+        )
         own = self.recorder.add_model(task.base_model, "")
         assert own is not None
         run = ObservedRun(Engine(task, plan, save_config), self.recorder, {own: ""}, self.state)
         run.scaler = trainer.accelerator.scaler
         return run
 
-    def begin_batch(self, model: nn.Module) -> None:
+    def around_batch(
+        self, training_step: Callable[..., Tensor], model: nn.Module, *args: Any, **kwargs: Any
+    ) -> Tensor:
+        self._begin_batch(model)
+        try:
+            loss = training_step(model, *args, **kwargs)
+        finally:
+            self.recorder.calls.stop()
+        self._end_batch()
+        return loss
+
+    def _begin_batch(self, model: nn.Module) -> None:
         run = self.run = self.run or self._open(model)
         epoch = int(self._trainer.state.epoch or 0)
         if run.task.epoch != epoch and run.task.batches:  # it was saved just before an epoch's end
@@ -156,7 +167,7 @@ class _Guards(TrainerCallback):  # type: ignore[misc]
         run.before_call()
         self.recorder.calls.start()
 
-    def end_batch(self) -> None:
+    def _end_batch(self) -> None:
         assert self.run is not None
         if not self._trainer.accelerator.sync_gradients:
             self.run.end_batch()

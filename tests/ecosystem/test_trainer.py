@@ -196,3 +196,20 @@ def test_what_cannot_be_made_right_is_refused():
         GuardedTrainer(nn.Linear(1, 1), args)
     with pytest.raises(hookreg.ConfigError, match="must come first"):
         type("Late", (transformers.Trainer, GuardsMixin), {})
+
+
+def test_a_second_backward_pass_in_a_subclass_is_guarded():
+    class Adversarial(GuardedTrainer):
+        def training_step(self, model, inputs, *args):
+            loss = super().training_step(model, inputs, *args)
+            if self.state.global_step == 2:
+                model(**inputs | {"input_ids": inputs["input_ids"] * 0 + MARK}).loss.backward()
+            return loss
+
+    trainer = make_trainer("Trainer", guards=[SKIP])
+    trainer.__class__ = Adversarial
+    trainer.train()
+    assert [(x["iteration"], x["module"]) for x in incidents("out/hookreg")] == [
+        (2, "transformer.wte")
+    ]
+    assert all(parameter.isfinite().all() for parameter in trainer.model.parameters())

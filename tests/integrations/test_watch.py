@@ -2,12 +2,14 @@ import copy
 import gc
 import io
 import math
+import pickle
 import time
 import weakref
 
 import pytest
 import torch
 from faults import Fault, faulty_net, incidents, marked_data
+from ranks import on_ranks
 from support import assert_identical, lines, make_net, write
 from torch import nn
 from torch.nn import functional as F
@@ -288,3 +290,110 @@ def test_an_incident_is_replayed():
         fit(faulty_net("backward"), batches(9))
     again = hookreg.replay(f"run/{raised.value.incident.path}", model=faulty_net("backward"))
     assert (again.kind, again.module) == ("nonfinite_gradient", "2.1")
+
+
+def stop_of(loop, *arguments):
+    with pytest.raises(hookreg.TrainingAborted) as raised, watch():
+        loop(*arguments)
+    return raised.value.incident
+
+
+def test_a_frozen_model_after_the_trained_one_does_not_hide_it():
+    model, frozen = faulty_net("backward"), nn.Linear(3, 3).requires_grad_(False)
+    incident = stop_of(fit, Calls(model, lambda x: frozen(model(x))), batches(9))
+    assert incident.module == "Faulty.2.1"
+
+
+def test_an_output_that_the_loss_ignores_may_be_nan():
+    class WithMetric(nn.Linear):
+        def forward(self, x):
+            return super().forward(x), x[:0].mean()
+
+    with watch():
+        fit(Calls(model := WithMetric(4, 3), lambda x: model(x)[0]), batches())
+    assert incidents() == []
+
+
+def test_a_bad_batch_among_several_that_are_taken_together_is_named():
+    def loop(model, data):
+        for loss in [F.cross_entropy(model(x), y) for x, y in data]:
+            loss.backward()
+        adam(model).step()
+
+    incident = stop_of(loop, faulty_net("overflow"), batches(9))
+    assert (incident.module, incident.details["batch"]) == ("2.1", 2)
+
+
+def test_a_fault_that_does_not_come_again_is_not_blamed_on_the_loss():
+    class Once(nn.Linear):
+        draws = iter([1, 1, math.nan, 1, 1])
+
+        def forward(self, x):
+            return super().forward(x) * next(self.draws)
+
+    assert "not deterministic" in stop_of(fit, Once(4, 3), batches()).message
+
+
+def test_another_models_nan_is_not_blamed_for_other_rows():
+    probe, model = faulty_net("nan").eval().requires_grad_(False), nn.Linear(4, 3)
+
+    def call(x):
+        return model(x) / probe(x).isfinite().all()
+
+    incident = stop_of(fit, Calls(model, call), batches(9))
+    assert (incident.kind, incident.module) == ("nonfinite_loss", None)
+    assert "may be the source" in incident.message
+
+
+def test_a_nan_in_the_last_batch_under_a_scaler_is_named():
+    with watch(SKIP):
+        scaled(model := faulty_net("overflow"), batches(21), fused=False, scale=8)
+    assert [x["module"] for x in incidents()] == ["2.1"] and model[3].running_mean.isfinite().all()
+
+
+def test_odd_models_do_not_end_the_script(capsys):
+    class Groups(nn.Linear):
+        def parameters(self):
+            return [{"params": [self.weight]}, {"params": [self.bias], "lr": 0.1}]
+
+    class Shadowing(nn.Linear):
+        modules = ()
+
+    with watch():
+        nn.Linear(4, 3, device="meta")(torch.ones(1, 4, device="meta"))
+        for model in (Groups(4, 3), Shadowing(4, 3)):
+            optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+            model(torch.ones(2, 4)).sum().backward()
+            optimizer.step()
+    printed = capsys.readouterr().err
+    assert "parameters of Groups" in printed and printed.count("cannot be watched") == 1
+
+
+def test_a_model_can_be_saved_after_a_ctrl_c_inside_it():
+    def interrupt(*_):
+        handle.remove()
+        raise KeyboardInterrupt
+
+    handle = (model := make_net())[2].register_forward_hook(interrupt)
+    with watch():
+        with pytest.raises(KeyboardInterrupt):
+            fit(model, batches())
+        saved = pickle.dumps(model)
+    assert b"hookreg" not in saved and pickle.loads(saved)(torch.ones(2, 4)).shape == (2, 3)
+
+
+def test_a_backward_pass_on_one_rank_alone_costs_no_message():
+    def job(rank):
+        torch.distributed.init_process_group("gloo")
+        model = nn.parallel.DistributedDataParallel(nn.Linear(4, 3))
+        optimizer = adam(model)
+        with watch():
+            for x, y in batches():
+                fit(model, [(x + rank, y)], optimizer)
+                for _ in range(3 * (rank == 0)):
+                    model.zero_grad()
+                    model.module(x).sum().backward()
+                torch.distributed.barrier()
+        return model.module.weight.detach()
+
+    assert_identical(*on_ranks(2, job))

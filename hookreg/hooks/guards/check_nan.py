@@ -70,6 +70,7 @@ class CheckNan(Hook):
         self._finite_state = FiniteStateCheck(task) if self.check_weights else None
         # On a GPU, BCELoss answers a NaN with an assert that ends the process's use of it.
         self._loss_may_assert: bool | None = None if task.settings.host.owns_run else False
+        self._comes_after_backward = task.settings.host.updates_itself
         self._in_lockstep = task.services.in_lockstep()
         task.run_state.from_hooks.deferred_checks.append(lambda: self._check(task))
 
@@ -84,7 +85,8 @@ class CheckNan(Hook):
 
     def on_forward(self, task: Task) -> None:
         # With no weight, the output may hold a loss that is the mean of nothing.
-        if task.last_batch.weight:
+        # After a host's own backward pass, the loss and the gradients show if it has done harm.
+        if task.last_batch.weight and not self._comes_after_backward:
             self._alarms.watch_output(task.last_batch.model_output)
         # Where looking is free, look before a loss can raise on it.
         if self._in_lockstep:
@@ -176,7 +178,7 @@ class CheckNan(Hook):
     def _report(self, task: Task, incident: Incident) -> bool:
         self._alarmed = True
         advice = self._decide(task, incident)
-        incident.message += "\nNo weight was changed."
+        incident.message += f"\n{task.what_is_unchanged()}"
         incident = self._with_dump(task, incident)
         incident.message += advice
         task.report(incident)

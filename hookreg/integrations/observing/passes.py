@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import time
 import weakref
-from collections.abc import Callable, Iterator
+from collections import deque
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import islice
@@ -18,7 +19,7 @@ from torch.nn.parallel import DistributedDataParallel
 from hookreg.core import torch_internals
 from hookreg.core.batch import map_tensors, tensors_in
 from hookreg.core.buffers import BufferSnapshot
-from hookreg.core.modules import named_modules, unwrap, wrappers
+from hookreg.core.modules import all_parameters, named_modules, unwrap, wrappers
 from hookreg.diagnose.graphs import walk
 from hookreg.engine.parallel.group import world_size
 from hookreg.integrations.calls import Call, detached, record_call
@@ -66,9 +67,9 @@ class Model:
         self.ddp: Callable[[], DistributedDataParallel | None] = lambda: None
         self.passes: list[BackwardPass] = []  # since the first call after an optimizer's step
         self.drops = 0  # times in a row that its gradients were cleared with no step
-        self.latest: dict[str, Invocation] = {}  # of each part, without its output
+        self.recent: dict[str, deque[Invocation]] = {}  # of each part, without their outputs
         self.buffers: BufferSnapshot | None = None  # from before its calls, until it has a run
-        self.device = next(root.parameters()).device
+        self.device = next(all_parameters(root)).device
 
     @property
     def root(self) -> nn.Module:
@@ -81,7 +82,7 @@ class Model:
         return self._root() is not None
 
     def has_lost_gradients(self) -> bool:
-        gradients = (p.grad for p in self.root.parameters() if p.grad is not None)
+        gradients = (p.grad for p in all_parameters(self.root) if p.grad is not None)
         # All ranks must decide alike, and one rank's gradients may well be zero.
         if world_size() > 1:
             return next(gradients, None) is None
@@ -89,12 +90,18 @@ class Model:
 
 
 class PassRecorder:
-    """`on_call` hears of a call before it runs, and `accepts` may refuse a new model."""
+    """`on_call` hears of a call before it runs, and `accepts` may refuse a new model.
+
+    What goes wrong in following a call is no reason to end the loop, and goes to `on_error`.
+    """
 
     def __init__(
-        self, on_call: Callable[[Model], None], accepts: Callable[[nn.Module], bool]
+        self,
+        on_call: Callable[[Model], None],
+        accepts: Callable[[nn.Module], bool],
+        on_error: Callable[[Exception], None],
     ) -> None:
-        self.calls = TopLevelCalls(self._before)
+        self.calls = TopLevelCalls(self._before, on_error)
         self.models: list[Model] = []
         self.latest: Invocation | None = None
         self.awaits_backward = False  # the latest call does
@@ -102,7 +109,7 @@ class PassRecorder:
         self._owners = weakref.WeakKeyDictionary[nn.Module, tuple[Model | None, str]]()
         self._wrappers = weakref.WeakKeyDictionary[nn.Module, weakref.ref[Any]]()
         self._pass_id: int | None = None
-        self._pass: Callable[[], BackwardPass | None] = lambda: None
+        self._pass: BackwardPass | None = None  # while it runs
 
     def add_model(self, root: nn.Module, label: str) -> Model | None:
         model = Model(root, label) if self._accepts(root) else None
@@ -118,6 +125,8 @@ class PassRecorder:
         if isinstance(called, DistributedDataParallel):
             self._wrappers[unwrap(called)] = weakref.ref(called)
             return None
+        if not isinstance(called, Hashable):  # a dataclass, which can hold no trained model
+            return None
         if (owner := self._owners.get(called) or self._discover(called, frame)) is None:
             return None
         model, name = owner
@@ -125,15 +134,17 @@ class PassRecorder:
             return _ignore
         if wrapper := self._wrappers.get(model.root):
             model.ddp = wrapper
+        if (device := _device_of(model, args)).type == "meta":
+            return _ignore
         self._on_call(model)
         keywords = torch_internals.call_keywords(frame)
-        call = record_call(args, keywords, _device_of(model, args), _as_leaf)
-        self.latest = model.latest[name] = Invocation(model, name, call)
+        self.latest = Invocation(model, name, record_call(args, keywords, device, _kept))
+        model.recent.setdefault(name, deque(maxlen=2)).append(self.latest)
         self.awaits_backward = False
         return partial(self._after, self.latest) if torch.is_grad_enabled() else _ignore
 
     def _discover(self, called: nn.Module, frame: FrameType) -> tuple[Model | None, str] | None:
-        if next(called.parameters(), None) is None:
+        if next(all_parameters(called), None) is None:
             return None
         if (module := unwrap(called)) not in self._owners:
             root = _outermost(module, frame)
@@ -161,11 +172,9 @@ class PassRecorder:
         if torch.compiler.is_compiling() or gradient is None:
             return
         if (number := torch_internals.backward_pass_id()) != self._pass_id:
-            self._pass_id = number
-            if (current := self._new_pass()) is not None:
-                self._pass = weakref.ref(current)  # the graph holds this hook
-        else:
-            current = self._pass()
+            self._pass_id, self._pass = number, self._new_pass()
+            torch_internals.call_after_backward(self._forget_pass)  # which holds the graph
+        current = self._pass
         if current is None or (current.is_models_loss and invocation in current.invocations):
             return
         self.awaits_backward = False
@@ -176,8 +185,10 @@ class PassRecorder:
         if not gradient.ndim and current.loss is not None:
             current.is_models_loss = _is_only_source(torch_internals.running_node(), current.loss)
 
+    def _forget_pass(self) -> None:
+        self._pass = None
+
     def _new_pass(self) -> BackwardPass | None:
-        self._pass = lambda: None
         if (roots := torch_internals.backward_roots(self.calls.thread)) is None:
             return None
         is_loss = len(roots) == 1 and roots[0].numel() == 1 and roots[0].is_floating_point()
@@ -194,7 +205,7 @@ def _join(model: Model, current: BackwardPass) -> None:
     if model.passes:
         for earlier in (x for x in model.passes[-1].invocations if x.model is model):
             earlier.shrink()
-    if any(parameter.requires_grad for parameter in model.root.parameters()):
+    if any(parameter.requires_grad for parameter in all_parameters(model.root)):
         model.passes.append(current)
 
 
@@ -212,8 +223,13 @@ def _ignore(_output: object) -> None:
     pass
 
 
-def _as_leaf(tensor: Tensor) -> Tensor:
-    return tensor.detach().requires_grad_() if tensor.requires_grad else tensor.detach()
+def _kept(tensor: Tensor) -> Tensor:
+    """Data is copied where that is cheap, since the model or the loader may write over it."""
+    if tensor.requires_grad:
+        return tensor.detach().requires_grad_()
+    is_plain = type(tensor) is Tensor and tensor.layout is torch.strided and not tensor.is_nested
+    is_cheap = is_plain and torch.is_grad_enabled() and tensor.nbytes <= _MAX_BYTES
+    return tensor.clone() if is_cheap else tensor
 
 
 def _if_small(tensor: Tensor) -> Tensor:
@@ -224,7 +240,7 @@ def _if_small(tensor: Tensor) -> Tensor:
 def _device_of(model: Model, args: tuple[Any, ...]) -> torch.device:
     """A script may move its model after a first call."""
     if args and isinstance(args[0], Tensor) and args[0].device != model.device:
-        model.device = next(model.root.parameters()).device
+        model.device = next(all_parameters(model.root)).device
     return model.device
 
 
@@ -239,7 +255,9 @@ def _outermost(module: nn.Module, frame: FrameType) -> nn.Module:
     for caller in callers(frame):
         if caller.f_code.co_varnames[:1] == ("self",):
             parent = caller.f_locals.get("self")
-            if isinstance(parent, nn.Module) and any(x is module for x in parent.modules()):
+            if isinstance(parent, nn.Module) and any(
+                x is module for _, x in parent.named_modules()
+            ):
                 module = unwrap(parent)
     return module
 

@@ -9,12 +9,15 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from hookreg.core import torch_internals
 from hookreg.core.batch import LastBatch
-from hookreg.core.incident import Incident
+from hookreg.core.errors import TrainingAborted
+from hookreg.core.state.optimization import NamedParameters
+from hookreg.core.state.step import Step
 from hookreg.diagnose.alarms import Alarms, nonfinite_gradients
+from hookreg.diagnose.hosted import WatchedTask
 from hookreg.diagnose.wording import diagnose
 from hookreg.engine.engine import Engine
 from hookreg.integrations.calls import as_batch
@@ -36,6 +39,7 @@ class ObservedRun:
         state: Mapping[str, Any] | None = None,
     ) -> None:
         """`prefixes` has each model's name inside the task's."""
+        assert isinstance(engine.task, WatchedTask)
         self.engine, self.task = engine, engine.task
         self.prefixes = dict(prefixes)
         self.scaler: Any = None
@@ -94,24 +98,62 @@ class ObservedRun:
             self._take(self._new_passes())
             self._end_batch()
 
+    def take_last_passes(self) -> None:
+        """Those that no step has followed, as after a scaler's overflow."""
+        with self.running():
+            self._take([each for each in self._new_passes() if not each.is_used])
+            self._end_batch()
+            if self.engine.state.step.is_open:
+                self.check_forward_passes()
+                if self.engine.state.step.vetoes:
+                    self.engine.buffers.restore()
+
     def _take(self, passes: Sequence[BackwardPass]) -> None:
         engine = self.engine
-        for each in passes:
-            self._end_batch()
-            if engine.state.step.is_open and not self.prefixes.keys().isdisjoint(each.cleared):
-                self._check(is_dropped=True)
-                self._close_step()  # the next has begun, so the snapshot has to serve it too
+        if not passes:
+            return
+        self._end_batch()
+        if engine.state.step.is_open and any(self.prefixes.keys() & x.cleared for x in passes):
+            self._drop_batches()
+        # A pass that has been skipped has its incident in another optimizer's run.
+        losses = [None if x.is_skipped else self._unscaled_loss(x.loss) for x in passes]
+        batches = [
+            self.batch_of([] if each.is_skipped else each.invocations, loss)
+            for each, loss in zip(passes, losses, strict=True)
+        ]
+        engine.add_finished_batches(batches)
+        if any(each.is_skipped for each in passes):
+            engine.control.skip_step()
+        for each, batch, loss in zip(passes, batches, losses, strict=True):
             each.seen_by.add(id(self))
-            loss = each.loss
-            if loss is not None and self.scaler is not None:
-                with torch.enable_grad():
-                    loss = loss / self.scaler.scale(loss.new_ones(()))
-            if each.is_skipped:  # for an incident that another optimizer's run has reported
-                engine.take_finished_batch(self.batch_of([], None), None)
-                engine.control.skip_step()
-            else:
-                engine.take_finished_batch(self.batch_of(each.invocations, loss), loss)
+            self._end_batch()
+            engine.after_finished_batch(batch, loss)
             self._batch_is_open = True
+
+    def _unscaled_loss(self, loss: Tensor | None) -> Tensor | None:
+        if loss is None or self.scaler is None:
+            return loss
+        with torch.enable_grad():
+            unscaled: Tensor = loss / self.scaler.scale(loss.new_ones(()))
+        return unscaled
+
+    def _drop_batches(self) -> None:
+        """The loop has cleared their gradients with no step. Other ranks need not have."""
+        engine, step = self.engine, self.engine.state.step
+        self.check_forward_passes()
+        self._count_drop()
+        if (incident := engine.control.stop_incident()) is not None:
+            raise TrainingAborted(incident)
+        if step.vetoes and not engine.parallelism.is_distributed:
+            self._commits = engine.check_step(is_dropped=True)
+            self._close_step()  # the next has begun, so the snapshot has to serve it too
+        else:
+            step.batches.clear()
+
+    def check_forward_passes(self) -> None:
+        """What on a GPU waits for the gradients' norms."""
+        for check in self.engine.state.from_hooks.deferred_checks:
+            check()
 
     def batch_of(self, invocations: Sequence[Invocation], loss: Tensor | None) -> LastBatch:
         own = sorted((x for x in invocations if x.model in self.prefixes), key=lambda x: x.time)
@@ -134,36 +176,31 @@ class ObservedRun:
         engine = self.engine
         with self.running():
             self._take(self._new_passes())
-            if not engine.state.step.is_open:  # the loop's calls were out of sight
-                engine.take_finished_batch(self.batch_of([], None), None)
-                self._batch_is_open = True
-            if loss_scale is None:
-                self._check(is_dropped=False)
-            else:
-                with _unscaled([p for _, p in self.task.trained_parameters], loss_scale):
-                    self._check(is_dropped=bool(nonfinite_gradients(self.task)))
+            if not (engine.state.step.is_open and engine.state.step.batches):
+                self._take([BackwardPass(None)])  # the loop's calls were out of sight
+            passes = [each for model in self.prefixes for each in model.passes]
+            self.task.follows_an_update = any(each.is_used for each in passes)
+            _add_up_losses(engine.state.step)
+            with _unscaled(self.task.trained_parameters, loss_scale):
+                if is_overflow := loss_scale is not None and bool(nonfinite_gradients(self.task)):
+                    self.check_forward_passes()
+                    self._count_drop()
+                self._commits = engine.check_step(is_dropped=is_overflow)
+        self._drops *= is_overflow
         is_vetoed = engine.state.step.vetoes > 0
         for model in self.prefixes:
             model.drops = 0
-            for each in model.passes:
-                each.is_used, each.is_skipped = True, each.is_skipped or is_vetoed
+        for each in passes:
+            each.is_used, each.is_skipped = True, each.is_skipped or is_vetoed
         return not is_vetoed
 
-    def _check(self, *, is_dropped: bool) -> None:
-        step = self.engine.state.step
-        # The loop has divided each loss by the number of batches, or means them to be added up.
-        for batch in step.batches if len(step.batches) > 1 else ():
-            step.last_batch = batch
-            if batch.loss is not None:
-                step.record_loss(batch.loss * len(step.batches))
-        self._drops = (self._drops + 1) * is_dropped
-        if self._drops == PATIENCE and not step.vetoes:
+    def _count_drop(self) -> None:
+        self._drops += 1
+        if self._drops == PATIENCE:
             self.explain_drops()
-        self._commits = self.engine.check_step(is_dropped=is_dropped)
 
     def explain_drops(self) -> None:
-        incident: Incident | None = diagnose(self.task)
-        if incident is not None and self.task.config["HOOKS"]["CHECK_NAN"]:
+        if self.task.config["HOOKS"]["CHECK_NAN"] and (incident := diagnose(self.task)):
             incident.action = "stop"
             incident.message += f"\nThe loop has dropped its last {PATIENCE} steps."
             self.task.report(incident)
@@ -190,12 +227,20 @@ class ObservedRun:
             self.engine.fail(error, batch=self.batch_of(invocations, None) if invocations else None)
 
 
+def _add_up_losses(step: Step) -> None:
+    """The loop has divided each by the number of batches, or means them to be added up."""
+    for batch in step.batches if len(step.batches) > 1 else ():
+        step.last_batch = batch
+        if batch.loss is not None:
+            step.record_loss(batch.loss * len(step.batches))
+
+
 @contextmanager
-def _unscaled(parameters: Sequence[nn.Parameter], scale: float) -> Iterator[None]:
+def _unscaled(parameters: NamedParameters, scale: float | None) -> Iterator[None]:
     """By a power of two, so that the gradients come back with the same bits."""
-    gradients = [parameter.grad for parameter in parameters if parameter.grad is not None]
-    factor = 2.0 ** round(math.log2(scale)) if 0 < scale < math.inf else 1.0
-    if factor == 1 or not gradients:
+    factor = 2.0 ** round(math.log2(scale)) if scale and scale < math.inf else 1.0
+    gradients = [p.grad for _, p in parameters if p.grad is not None] if factor != 1 else []
+    if not gradients:
         yield
         return
     torch_internals.foreach_mul_(gradients, 1 / factor)

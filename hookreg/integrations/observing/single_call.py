@@ -13,6 +13,7 @@ from hookreg.config.hosted import hosted_task
 from hookreg.core.buffers import BufferSnapshot
 from hookreg.core.collectives import Alone
 from hookreg.core.incident import Incident
+from hookreg.core.modules import all_parameters
 from hookreg.core.state.step import Step
 from hookreg.diagnose.explain import explain
 from hookreg.diagnose.hosted import WatchedTask
@@ -23,7 +24,7 @@ from hookreg.integrations.calls import Call, as_batch
 
 def placeholder_optimizer(model: nn.Module) -> Optimizer:
     """For a task whose optimizer has not shown itself. It is never stepped."""
-    return SGD([{"params": list(model.parameters())}], lr=0.0)
+    return SGD([{"params": list(all_parameters(model))}], lr=0.0)
 
 
 def explain_calls(

@@ -10,7 +10,8 @@ import inspect
 import threading
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
+from functools import partial
 from types import FrameType
 from typing import Any
 
@@ -20,6 +21,7 @@ from torch.nn.modules.module import register_module_forward_pre_hook
 from torch.utils.hooks import RemovableHandle
 
 from hookreg.core import torch_internals
+from hookreg.core.log import log
 
 OnReturn = Callable[[Any], None]
 # Given a module, its arguments and the frame of the call. With None, the calls inside are heard.
@@ -27,7 +29,9 @@ OnCall = Callable[[nn.Module, tuple[Any, ...], FrameType], OnReturn | None]
 
 
 class TopLevelCalls:
-    def __init__(self, on_call: OnCall) -> None:
+    def __init__(self, on_call: OnCall, on_error: Callable[[Exception], None]) -> None:
+        """`on_error` gets what `on_call` or its result raises."""
+        self._on_error = on_error
         self.thread = threading.get_ident()
         self._on_call = on_call
         self._is_on = False
@@ -78,20 +82,42 @@ class TopLevelCalls:
         if "forward" in vars(module) and hasattr(module, "training_step"):
             return
         frame = calling_frame()
-        if (on_return := self._on_call(module, args, frame)) is None:
+        try:
+            on_return = self._on_call(module, args, frame)
+        except Exception as error:
+            self._on_error(error)
             return
+        if on_return is not None:
+            self._hooks.pop(self._handle.id, None)
+            hook = _AfterCall(frame, partial(self._after, on_return))
+            # Unbound, because a scripted module refuses the method, though it runs the hooks.
+            self._on_return = nn.Module.register_forward_hook(module, hook, always_call=True)
 
-        # By id, because the frame will hold `after`, and a cycle would keep the output alive.
-        own_frames = id(frame), id(frame.f_back)
+    def _after(self, on_return: OnReturn, output: Any) -> None:
+        self._listen(True)
+        try:
+            on_return(output)
+        except Exception as error:
+            self._on_error(error)
 
-        def after(_module: nn.Module, _args: object, output: Any) -> None:
-            if id(calling_frame()) in own_frames:  # and not a call of the module from within
-                self._listen(True)
-                on_return(output)
 
-        self._hooks.pop(self._handle.id, None)
-        # Unbound, because a scripted module refuses the method, though it runs the hooks.
-        self._on_return = nn.Module.register_forward_hook(module, after, always_call=True)
+class _AfterCall:
+    def __init__(self, frame: FrameType, listener: OnReturn) -> None:
+        # By id, because the frame will hold this hook, and a cycle would keep the output alive.
+        self._own_frames = id(frame), id(frame.f_back)
+        self._listener = listener
+
+    def __call__(self, _module: nn.Module, _args: object, output: Any) -> None:
+        if id(calling_frame()) in self._own_frames:  # and not a call of the module from within
+            self._listener(output)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """After a Ctrl-C it is still on the model. A copy gets a hook that does nothing."""
+        return getattr, (nullcontext(), "__exit__")
+
+
+def log_unwatched(error: Exception) -> None:
+    log.debug("A call of a module could not be followed: %.300r", error)
 
 
 def calling_frame() -> FrameType:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Mapping
 from dataclasses import replace
 from types import FrameType
 from typing import Any
@@ -19,20 +19,22 @@ from hookreg.diagnose.alarms import Alarms
 from hookreg.engine.engine import Engine
 from hookreg.integrations.calls import Call, record_call
 from hookreg.integrations.observing.single_call import explain_calls
-from hookreg.integrations.observing.top_level import OnReturn, TopLevelCalls
+from hookreg.integrations.observing.top_level import OnReturn, TopLevelCalls, log_unwatched
 
 
 class ValidationWatch:
     """One pass over the validation data. It traces the first batch that has a NaN."""
 
-    def __init__(self, engine: Engine, cfg: DictConfig) -> None:
+    def __init__(self, engine: Engine, cfg: DictConfig, metrics: Mapping[str, Tensor]) -> None:
+        """`metrics` are those that the host has logged so far."""
+        self._earlier = dict(metrics)
         self._engine, self._task, self._cfg = engine, engine.task, cfg
         self._names = {x: name for name, x in named_modules(self._task.base_model).items()}
         self._alarms = Alarms(self._task.readings)
         self._recorded: list[Call] = []
         self._incident: Incident | None = None
         self._has_bad_loss = False
-        self.calls = TopLevelCalls(self._before)
+        self.calls = TopLevelCalls(self._before, log_unwatched)
 
     def _before(
         self, module: nn.Module, args: tuple[Any, ...], frame: FrameType
@@ -50,7 +52,7 @@ class ValidationWatch:
         if self._incident is None:
             self.calls.start()
 
-    def end_batch(self, number: int, loss: object) -> None:
+    def end_batch(self, number: int, loader: int, loss: object) -> None:
         self.calls.stop()
         calls, self._recorded = self._recorded, []
         alarm = self._alarms.check()
@@ -59,13 +61,15 @@ class ValidationWatch:
             alarm = alarm or Incident("nonfinite_loss", f"the validation loss is {loss.item()}.")
         if alarm is not None and self._incident is None:
             incident = explain_calls(self._cfg, self._task.base_model, calls) or alarm
-            incident.message += f"\nIt is batch {number} of the validation data, counting from 0."
+            data = f"validation loader {loader}" if loader else "the validation data"
+            incident.message += f"\nIt is batch {number} of {data}, counting from 0."
             self._incident = replace(incident, phase="test", split="val")
 
-    def end(self, metrics: Iterable[Tensor]) -> None:
+    def end(self, metrics: Mapping[str, Tensor]) -> None:
         """On all ranks. A NaN that has reached no result may be one that the module deals with."""
         if (incident := self._incident) is not None:
-            is_harmful = self._has_bad_loss or any(health(x) is Health.BROKEN for x in metrics)
+            results = (x for name, x in metrics.items() if x is not self._earlier.get(name))
+            is_harmful = self._has_bad_loss or Health.BROKEN in map(health, results)
             stops = self._task.config["HOOKS"]["NAN"]["ACTION"] == "stop"
             if is_harmful and stops and incident.kind != "nonfinite_loss":
                 incident.action = "stop"

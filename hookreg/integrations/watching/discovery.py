@@ -16,7 +16,7 @@ from torch.optim import Optimizer
 
 from hookreg.core import torch_internals
 from hookreg.core.collectives import Alone, Collectives
-from hookreg.core.modules import unwrap
+from hookreg.core.modules import all_parameters, unwrap
 from hookreg.core.shards import is_sharded
 from hookreg.core.state.optimization import parameters_of
 from hookreg.engine.parallel.group import default_collectives, world_size
@@ -26,8 +26,8 @@ _SHARDING_WRAPPERS = ("FullyShardedDataParallel", "DeepSpeedEngine")
 
 
 def is_whole(model: nn.Module) -> bool:
-    kinds = {kind.__name__ for module in model.modules() for kind in type(module).__mro__}
-    is_partitioned = any(hasattr(parameter, "ds_id") for parameter in model.parameters())
+    kinds = {kind.__name__ for _, module in model.named_modules() for kind in type(module).__mro__}
+    is_partitioned = any(hasattr(parameter, "ds_id") for parameter in all_parameters(model))
     return not (is_sharded(model) or is_partitioned or kinds.intersection(_SHARDING_WRAPPERS))
 
 
@@ -35,16 +35,16 @@ def models_of(optimizer: Optimizer, recorder: PassRecorder) -> list[Model]:
     """Those that have been called, and any whose calls were out of sight, as in compiled code."""
     own = parameters_of(optimizer)
     living = [model for model in recorder.models if model.is_alive]
-    unseen = own.difference(*(model.root.parameters() for model in living))
+    unseen = own.difference(*(all_parameters(model.root) for model in living))
     for root in _owners(unseen) if unseen else ():
         recorder.add_model(root, type(root).__name__)
-    return [x for x in recorder.models if x.is_alive and not own.isdisjoint(x.root.parameters())]
+    return [x for x in recorder.models if x.is_alive and not own.isdisjoint(all_parameters(x.root))]
 
 
 def _owners(parameters: set[Tensor]) -> list[nn.Module]:
     """The smallest modules that hold the most of them."""
     modules = [x for x in gc.get_objects() if issubclass(type(x), nn.Module) and vars(x)]
-    held = {module: parameters.intersection(module.parameters()) for module in modules}
+    held = {module: parameters.intersection(all_parameters(module)) for module in modules}
     owners: list[nn.Module] = []
     for module in sorted(
         filter(held.get, held), key=lambda x: (-len(held[x]), len([*x.modules()]))
@@ -72,6 +72,11 @@ def calling_scaler(frame: FrameType) -> Any:
     frames = islice(callers(frame), 16)
     steppers = (x.f_locals.get("self") for x in frames if x.f_code.co_name == "step")
     return next((x for x in steppers if isinstance(x, torch.amp.GradScaler)), None)
+
+
+def has_collapsed_scaler() -> bool:
+    scalers = (x for x in gc.get_objects() if issubclass(type(x), torch.amp.GradScaler))
+    return any(scaler.get_scale() < 1 for scaler in scalers)
 
 
 def own_rank() -> int:
@@ -102,7 +107,7 @@ def steps_on_all_ranks(optimizer: Optimizer, models: Sequence[Model]) -> bool:
             return False
         if ddp.process_group.size() != world_size() or ddp.parameters_to_ignore:
             return False
-    if parameters_of(optimizer).difference(*(model.root.parameters() for model in models)):
+    if parameters_of(optimizer).difference(*(all_parameters(model.root) for model in models)):
         return False
     keys = [f"hookreg/watching/{rank}" for rank in range(world_size())]
     return bool(torch_internals.default_store().check(keys))

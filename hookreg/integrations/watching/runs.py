@@ -6,7 +6,9 @@ import gc
 import sys
 import weakref
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import partial
+from itertools import chain
 from pathlib import Path
 
 from omegaconf import DictConfig
@@ -15,7 +17,7 @@ from torch.optim import Optimizer
 
 from hookreg.config.composition import save_config
 from hookreg.config.hosted import hosted_task
-from hookreg.core.errors import some
+from hookreg.core.errors import TrainingAborted, some
 from hookreg.core.incident import Incident
 from hookreg.core.log import Terminal, as_plain_text
 from hookreg.core.run_folder import new_default_folder
@@ -86,10 +88,10 @@ class Runs:
             f"watching {type(optimizer).__name__} train {count:,} parameters of {names}{ranks}. "
             f"Run folder: {run.task.checkpoint_folder}"
         )
-        if not any(model.passes for model in models):
+        if models and not any(model.passes for model in models):
             self.notice(
-                "this model's calls are out of sight, as inside a compiled function. Its gradients "
-                "are checked, and a fault is named by parameter."
+                "no backward pass was seen through this model, as with a compiled function or "
+                "autograd.grad. Its gradients are checked, and a fault is named by parameter."
             )
         self._note_parameters(run, optimizer)
         return run
@@ -138,7 +140,7 @@ class Runs:
         recent: list[Invocation] = [
             invocation
             for model in self._recorder.models
-            for invocation in (model.latest.values() if model.is_alive else ())
+            for invocation in chain(*model.recent.values() if model.is_alive else ())
             if invocation.time > run.step_began or not run.task.iteration
             if id(invocation.call["random"]) not in own
         ]
@@ -164,10 +166,12 @@ class Runs:
                 elif parameter.grad is not None:
                     self._left_out[run].append((name, module))
 
-    def close_freed(self) -> None:
-        if self._freed:
-            while self._freed:
-                self.close(self._freed.pop())
+    def close_freed(self, in_use: Model | None = None) -> None:
+        """Those whose optimizer is gone, unless the script is still using their model."""
+        if freed := [run for run in self._freed if in_use not in run.prefixes]:
+            while freed:
+                self._freed.remove(freed[-1])
+                self.close(freed.pop())
             gc.collect()  # an engine's parts refer to each other, and to the model
 
     def close(self, run: ObservedRun, end: Callable[[], None] | None = None) -> None:
@@ -179,15 +183,18 @@ class Runs:
         self.steps += run.task.iteration if left_out is not None else 0
         if end is not None:
             end()
+        elif run.engine.is_open:
+            with suppress(TrainingAborted):  # there is nothing left to stop
+                run.take_last_passes()
         for model in run.prefixes:
             if model.passes and model.passes[-1].is_used and not self.of(model):
                 model.passes.clear()  # their graphs hold its parameters
         if not run.engine.is_open:
             return
         with run.running():
-            if left_out is None:
+            if left_out is None and not (self.steps or self._left_out):
                 report_untrained(run.task, NO_STEP)
-            elif names := [name for name, module in left_out if module not in self._optimized]:
+            if names := [name for name, module in left_out or () if module not in self._optimized]:
                 message = (
                     f"these parameters get gradients, and no optimizer has stepped them: "
                     f"{some(names)}.\nBuild the optimizer after the model is complete, or freeze "

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
@@ -22,8 +23,9 @@ from torch.optim.optimizer import (
 from hookreg.config.hosted import onlooker_config
 from hookreg.core import torch_internals
 from hookreg.core.buffers import BufferSnapshot
-from hookreg.core.errors import ConfigError, TrainingAborted, crash_notes
+from hookreg.core.errors import ConfigError, TrainingAborted, crash_notes, first_line
 from hookreg.core.incident import Incident
+from hookreg.core.modules import all_parameters
 from hookreg.core.state.optimization import parameters_of
 from hookreg.core.structure import watching_registrations
 from hookreg.diagnose.hosted import WatchedTask
@@ -73,7 +75,7 @@ if hasattr(os, "register_at_fork"):
 
 class Watcher:
     def __init__(self, cfg: DictConfig) -> None:
-        self._recorder = PassRecorder(self._before_call, self._accepts)
+        self._recorder = PassRecorder(self._before_call, self._accepts, self._on_error)
         self._runs = Runs(cfg, self._recorder)
         self._stalls = StallWatch(cfg.DDP.stall_timeout, self._report_stall)
         self._early_stalls: list[Incident] = []  # from before there was a folder
@@ -114,7 +116,7 @@ class Watcher:
 
     def _before_call(self, model: Model) -> None:
         self._stalls.progress += 1
-        self._runs.close_freed()
+        self._runs.close_freed(model)
         if not self._is_announced and model.ddp() is not None:
             self._is_announced = True
             discovery.announce_rank()
@@ -128,7 +130,7 @@ class Watcher:
         if model.passes and model.passes[-1].is_used:
             model.passes.clear()
         is_first = not (model.passes or (model.buffers and self._recorder.awaits_backward))
-        if not runs and is_first and any(p.requires_grad for p in model.root.parameters()):
+        if not runs and is_first and any(p.requires_grad for p in all_parameters(model.root)):
             model.buffers = BufferSnapshot(model.root)
             model.buffers.take()
 
@@ -137,9 +139,24 @@ class Watcher:
         if not (model.passes and model.root.training) or model.passes[-1].is_used:
             return []
         loss = model.passes[-1].loss
-        if model.drops >= PATIENCE or (loss is not None and not loss.isfinite()):
+        if loss is not None and not loss.isfinite():
             return [self._runs.without_optimizer([model])]
-        return []
+        if model.drops != PATIENCE or not discovery.has_collapsed_scaler():
+            return []
+        run = self._runs.without_optimizer([model])
+        with self._guarding(run):
+            run.end_batch()
+            with run.running():
+                run.explain_drops()
+                run.engine.control.raise_if_aborted()
+        return [run]
+
+    def _on_error(self, error: Exception) -> None:
+        """A fault of hookreg's own must not end a script that would run without it."""
+        is_hooks = any(x.startswith("In the hook ") for x in getattr(error, "__notes__", ()))
+        if is_hooks or isinstance(error, TrainingAborted | ConfigError):
+            raise error
+        self._runs.notice(f"a part of this script cannot be watched: {first_line(error)}")
 
     # Optimizers.
 
@@ -150,6 +167,9 @@ class Watcher:
             return None
         if torch_internals.backward_pass_id() is not None:
             self._runs.notice("an optimizer that steps inside the backward pass is not watched.")
+            return None
+        if threading.get_ident() != self._recorder.calls.thread:
+            self._runs.notice("an optimizer that steps in another thread is not watched.")
             return None
         frame = calling_frame()
         # An optimizer may step another, or call the `step` of its base class.
@@ -183,7 +203,11 @@ class Watcher:
         if all(p.grad is None for group in optimizer.param_groups for p in group["params"]):
             return
         if optimizer not in self._runs.by_optimizer:
-            self._runs.by_optimizer[optimizer] = self._runs.for_optimizer(optimizer)
+            self._runs.by_optimizer[optimizer] = None
+            try:
+                self._runs.by_optimizer[optimizer] = self._runs.for_optimizer(optimizer)
+            except Exception as error:
+                self._on_error(error)
         if (run := self._runs.by_optimizer[optimizer]) is None:
             return
         if run in self._errors:  # the script has caught it, and must not go on to the update
