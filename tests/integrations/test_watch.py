@@ -397,3 +397,27 @@ def test_a_backward_pass_on_one_rank_alone_costs_no_message():
         return model.module.weight.detach()
 
     assert_identical(*on_ranks(2, job))
+
+
+@pytest.mark.parametrize("error", [SystemExit(1), ValueError("The loss is NaN")])
+def test_a_script_that_gives_up_on_a_nan_is_told_where_it_arose(error):
+    def loss(output, target):
+        if not output.isfinite().all():
+            raise error
+        return F.cross_entropy(output, target)
+
+    with pytest.raises(type(error)), watch():
+        fit(faulty_net("overflow"), batches(9), loss=loss)
+    assert [(x["kind"], x["module"]) for x in incidents()] == [("nonfinite_output", "2.1")]
+
+
+def test_a_critic_that_is_frozen_for_a_skipped_step_gets_its_statistics_back():
+    model, critic = faulty_net("overflow"), nn.Sequential(nn.BatchNorm1d(3), nn.Linear(3, 3))
+    of_model, of_critic = adam(model), adam(critic)
+    with watch(SKIP):
+        for x, y in batches(9):
+            fit(critic.requires_grad_(), [(x[:, 1:], y)], of_critic)
+            critic.requires_grad_(False)
+            fit(Calls(model, lambda x: critic(model(x))), [(x, y)], of_model)
+    assert [x["action"] for x in all_incidents()] == ["skip", "warn"]
+    assert critic[0].running_mean.isfinite().all()

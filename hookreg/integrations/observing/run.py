@@ -43,6 +43,7 @@ class ObservedRun:
         self.engine, self.task = engine, engine.task
         self.prefixes = dict(prefixes)
         self.scaler: Any = None
+        self.may_have_met_nan = False  # in a step that another run has skipped
         self.step_began = time.perf_counter()
         self.first_call: float | None = None  # of any model, since then
         self._recorder = recorder
@@ -77,8 +78,10 @@ class ObservedRun:
     def before_call(self) -> None:
         """A pass that another optimizer has used, as a GAN's generator does, is not its own."""
         engine, passes = self.engine, self._new_passes()
-        if not passes and (self._has_snapshot or engine.state.step.is_open):
+        is_ready = self._has_snapshot or engine.state.step.is_open
+        if is_ready and not (passes or self.may_have_met_nan):
             return
+        self.may_have_met_nan = False
         with self.running():
             self._take([x for x in passes if not x.is_used])
             self._end_batch()
@@ -204,6 +207,14 @@ class ObservedRun:
             incident.action = "stop"
             incident.message += f"\nThe loop has dropped its last {PATIENCE} steps."
             self.task.report(incident)
+
+    def explain_exit(self, invocation: Invocation) -> None:
+        """Many scripts exit by themselves when they see that the loss is NaN."""
+        with self.running():
+            self.engine.add_finished_batches([self.batch_of([invocation], None)])
+            if incident := diagnose(self.task):
+                incident.action = "stop"
+                self.task.report(incident)
 
     def close_step(self) -> None:
         with self.running():

@@ -219,6 +219,8 @@ class Watcher:
                 self._held_back = [(p, p.grad) for p in parameters if p.grad is not None]
                 for parameter, _ in self._held_back:
                     parameter.grad = None
+                for other in self._runs.open:
+                    other.may_have_met_nan = True
         self._checked = run
 
     def _close_step(self) -> None:
@@ -271,6 +273,10 @@ class Watcher:
             if cause is not error:  # the script has printed it, without the note
                 for note in crash_notes(cause):
                     say(note.replace("\n  ", "\n"), on_any_rank=True)
+        elif isinstance(cause, SystemExit) and self._recorder.awaits_backward:
+            latest = self._recorder.latest
+            if latest is not None and latest.model.is_alive:
+                self._run_of(latest.model).explain_exit(latest)
         if runs.folder is None and (discovery.own_rank() == 0 or self._early_stalls):
             runs.without_optimizer([])
         for run in runs.open[:1]:
@@ -285,6 +291,9 @@ class Watcher:
                 f"For its page, run: hookreg report {runs.folder}"
             )
 
+    def _run_of(self, model: Model) -> ObservedRun:
+        return next(iter(self._runs.of(model)), None) or self._runs.without_optimizer([model])
+
     def _explain(self, error: Exception) -> None:
         stage, invocations = locate(error, self._recorder)
         runs, run = self._runs, self._checked
@@ -293,8 +302,7 @@ class Watcher:
         if run is not None:
             stage, invocations = "optimizer", []
         elif invocations:
-            model = invocations[0].model
-            run = next(iter(runs.of(model)), None) or runs.without_optimizer([model])
+            run = self._run_of(invocations[0].model)
         else:
             run = next((x for x in runs.open if x.engine.is_open), None)
             run = run or runs.without_optimizer([x for x in self._recorder.models if x.is_alive])
