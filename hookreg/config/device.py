@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import warnings
+from textwrap import shorten
 
 import torch
 from torch import nn
@@ -13,6 +14,7 @@ from hookreg.config.schema import MachineConfig
 from hookreg.config.validation import Config
 from hookreg.core import devices
 from hookreg.core.errors import ConfigError, first_line, some
+from hookreg.core.log import log
 from hookreg.core.state.optimization import AmpConfig
 from hookreg.engine.parallel.group import world_size
 
@@ -20,6 +22,10 @@ from hookreg.engine.parallel.group import world_size
 def choose_device(config: Config, model: nn.Module | None) -> torch.device:
     """It is made the current one."""
     name = config[MachineConfig].DEVICE
+    if ":" in name and int(os.environ.get("LOCAL_WORLD_SIZE", "1")) > 1 and "cpu" not in name:
+        log.warning(
+            "Notice: MACHINE.DEVICE=%s puts every rank that is given it on one device.", name
+        )
     if name == "auto":
         name = _where_it_is(model) or devices.accelerator() or "cpu"
     try:
@@ -27,8 +33,8 @@ def choose_device(config: Config, model: nn.Module | None) -> torch.device:
         devices.make_current(device)
     except (RuntimeError, AssertionError, ImportError) as error:
         raise ConfigError(
-            f"MACHINE.DEVICE: {name} cannot be used here ({str(error).splitlines()[0]:.120}). "
-            "Choose auto, cpu, or a device of torch's, such as cuda, cuda:N or mps."
+            f"MACHINE.DEVICE: {name} cannot be used here ({shorten(str(error), 120)}). "
+            "Choose auto, cpu, or a device that this machine has, such as cuda or cuda:N."
         ) from None
     if (dtype := config[AmpConfig].autocast_dtype) and device.type != "cpu":
         _check_autocast(device, dtype)

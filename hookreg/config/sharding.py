@@ -40,6 +40,11 @@ def shard(
         raise ConfigError(f"FSDP cannot shard lazy layers, which have no shape yet: {some(lazy)}.")
     if sparse := [name for name, x in model.named_modules() if getattr(x, "sparse", None) is True]:
         raise ConfigError(f"FSDP cannot shard sparse gradients. Give {some(sparse)} sparse=False.")
+    if fill is None and any(parameter.is_meta for parameter in model.parameters()):
+        raise ConfigError(
+            "FSDP: the model is on the meta device, so it has no weights to shard. Build it on the "
+            "CPU. Or call fully_shard and to_empty yourself, initialise it, and pass it in."
+        )
     mesh, scalars = _mesh(config, device), {p for p in model.parameters() if not p.ndim}
     for unit in [*reversed(units), model]:  # the inner ones first
         for parameter in (p for p in unit.parameters() if not shards.is_shard(p)):

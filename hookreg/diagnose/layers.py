@@ -43,5 +43,11 @@ def watching_layers(
         log.warning("Could not measure %s: %.300r", purpose, error)
 
 
+def can_watch_layers(task: Task, purpose: str) -> bool:
+    if is_sharded := task.services.in_lockstep():
+        log.warning("Notice: %s cannot be measured on a sharded model.", purpose)
+    return not is_sharded
+
+
 def is_leaf(module: nn.Module) -> bool:
     return next(module.children(), None) is None

@@ -120,6 +120,7 @@ class Engine:
         self.control.incident_log.expect_repeats()
         in_use = self.parallelism.gather(devices.describe(self.task.device))
         self._fire("on_start")
+        self.parallelism.reshard()
         outcome.record_launch(self.task, in_use)
         if not self.task.settings.test_only:
             check_scheduler_metric(self.task)
@@ -267,6 +268,7 @@ class Engine:
 
     def _survey_model(self) -> None:
         """Between phases, a hook may have changed its parameters and buffers."""
+        self.parallelism.reshard()
         self.task.list_parameters()
         self.buffers.follow(*self.task.root_modules())
 
@@ -274,6 +276,7 @@ class Engine:
         if any(hook.reads_checkpoints for hook in self.hooks.handling(event)):
             self.checkpointer.wait()
         self._fire(event)
+        self.parallelism.reshard()  # a hook may have run the model
 
     def end_phase(self, *, can_save: bool = True) -> None:
         """Without `can_save`, a checkpoint that is due now is written after `on_end`."""

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from hookreg.core.errors import ConfigError
-from hookreg.core.files import set_aside
+from hookreg.core.files import set_aside, supersede
 from hookreg.core.incident import Incident
 from hookreg.core.log import log
 from hookreg.core.pruning import match_pruning
@@ -355,7 +355,9 @@ class Checkpointer:
     def _set_aside_corrupt(self, checkpoint: Checkpoint) -> None:
         for path, reason in checkpoint.corrupt.items() if self._parallelism.is_primary else ():
             # Under another name, so that it takes no healthy file's place among the newest.
-            kept = path.replace(path.with_name(f"{path.name}.corrupt"))
+            if (kept := path.with_name(f"{path.name}.corrupt")).exists():
+                supersede(kept)
+            path.replace(kept)
             message = f"{path} cannot be used: {reason}.\nIt is kept as {kept.name}."
             self._control.report(
                 Incident("corrupt_checkpoint", f"{message} Using {checkpoint.path.name} instead.")

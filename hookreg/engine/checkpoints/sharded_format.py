@@ -83,7 +83,9 @@ def write(state: Mapping[str, Any], folder: Path, group: Any) -> None:
 
     rest = _mapped(store, dict(state))
     try:
-        metadata = checkpoint.save(tensors, checkpoint_id=folder, process_group=group)  # type: ignore[attr-defined]
+        # To copy ahead, torch would open a stream on device 0 from the background thread.
+        writer = checkpoint.FileSystemWriter(folder, per_thread_copy_ahead=0)  # type: ignore[attr-defined]
+        metadata = checkpoint.save(tensors, storage_writer=writer, process_group=group)  # type: ignore[attr-defined]
     except checkpoint.CheckpointException as error:  # type: ignore[attr-defined]  # not an Exception
         rank, (cause, _) = min(error.failures.items())
         cause = cause if isinstance(cause, OSError) else cause.__context__ or cause

@@ -78,6 +78,9 @@ class Parallelism:
     def end_test_batch(self) -> None:
         pass
 
+    def reshard(self) -> None:
+        """After a forward pass that no backward pass follows."""
+
     def abandon_step(self) -> None:
         """Forget a step that may have been cut short."""
 

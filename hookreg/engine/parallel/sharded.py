@@ -261,11 +261,14 @@ class Sharded(ManagedDataParallel):
         counts = [int(load.batches) for load in loads]
         return batches if min(counts) == max(counts) else with_fillers(batches, counts, self)
 
+    def reshard(self) -> None:
+        for unit in self._units:  # FSDP keeps the root whole for a backward pass
+            unit.reshard()
+
     def end_test_batch(self) -> None:
         self._end_batch()
         self._batches_begun = 0
-        for unit in self._units:  # FSDP keeps the root whole for a backward pass
-            unit.reshard()
+        self.reshard()
         # A rank that has crashed says so here, before a hook's collective can wait for it.
         self.apply_flags(self.exchange(SyncPoint.AFTER_FORWARD, Flags(), Load()).flags)
 

@@ -14,7 +14,7 @@ from hookreg.core.batch import named_tensors
 from hookreg.core.hook import Switch
 from hookreg.core.registry import register_hook
 from hookreg.core.task import Task
-from hookreg.diagnose.layers import watching_layers
+from hookreg.diagnose.layers import can_watch_layers, watching_layers
 from hookreg.diagnose.profiling import WINDOW_KEYS, WindowHook
 from hookreg.diagnose.rerun import fresh_sample, run_forward
 
@@ -40,6 +40,9 @@ class LayerMemory(WindowHook):
     def on_backward(self, task: Task) -> None:
         """Now that the step's own activations are freed, a second pass has their room."""
         if not self.is_active or task.iteration not in self.window:
+            return
+        if not can_watch_layers(task, "memory by layer"):
+            task.services.pause(self)
             return
         ledger = _Ledger(task)
         with (

@@ -18,7 +18,7 @@ from hookreg.core.hook import Hook, Stage, Switch
 from hookreg.core.log import log
 from hookreg.core.registry import register_hook
 from hookreg.core.task import Task
-from hookreg.diagnose.layers import watching_layers
+from hookreg.diagnose.layers import can_watch_layers, watching_layers
 from hookreg.diagnose.rerun import fresh_sample, run_forward
 
 
@@ -48,7 +48,7 @@ class ModelComplexity(Hook):
         counts = {
             "parameters": sum(p.numel() for p in parameters),
             "trainable_parameters": sum(p.numel() for p in parameters if p.requires_grad),
-            **self._per_sample(task),
+            **(self._per_sample(task) if can_watch_layers(task, "FLOPs") else {}),
         }
         (task.checkpoint_folder / "complexity.json").write_text(json.dumps(counts, indent=1))
         listed = ", ".join(f"{count:,} {name.replace('_', ' ')}" for name, count in counts.items())

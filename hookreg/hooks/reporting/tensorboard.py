@@ -23,7 +23,7 @@ from hookreg.core.registry import register_hook
 from hookreg.core.splits import ROLES
 from hookreg.core.state.progress import POSITION_FIELDS
 from hookreg.core.task import Task
-from hookreg.diagnose.layers import is_leaf, watching_layers
+from hookreg.diagnose.layers import can_watch_layers, is_leaf, watching_layers
 from hookreg.diagnose.rerun import fresh_sample, run_forward
 
 if TYPE_CHECKING:
@@ -61,6 +61,7 @@ class TensorBoard(Hook):
     primary_only = True
     optional_events = ("on_phase_start", "on_phase_end")
     output_files = ("tb_logs",)
+    _has_activations = True
     config_switch = Switch(f"{_SECTION}.USE_TENSORBOARD", default=False)
     config_keys: ClassVar[Mapping[str, str]] = {
         "flush_minutes": f"{_SECTION}.FLUSH_EVERY_N_MIN",
@@ -177,8 +178,10 @@ class TensorBoard(Hook):
                 writer.add_scalar(f"activations/{name}/mean", values.mean(), step)
                 writer.add_scalar(f"activations/{name}/spread", values.std(correction=0), step)
 
-        with watching_layers(task, "the activations", after=write), torch.no_grad():
-            run_forward(task, fresh_sample(task, task.last_batch))
+        self._has_activations = self._has_activations and can_watch_layers(task, "activations")
+        if self._has_activations:
+            with watching_layers(task, "the activations", after=write), torch.no_grad():
+                run_forward(task, fresh_sample(task, task.last_batch))
 
     def _gpu_memory(self, task: Task) -> None:
         readings = {

@@ -472,3 +472,25 @@ def test_tied_weights_stay_tied_through_a_resume():
         assert_close(found, expected),
         assert_identical(found["1.linear.weight"], found["3.linear.weight"]),
     )
+
+
+def test_hooks_that_run_the_model_or_look_inside_it_do_no_harm():
+    def sample(task):
+        with torch.no_grad():
+            task.model(torch.ones(2, 4))
+
+    def run(*overrides, hooks=(), folder):
+        return whole(train(FULL, *overrides, model=net(), hooks=hooks, folder=folder).model)
+
+    sampler = hook(on_start=sample, on_phase_start=sample, on_phase_end=sample)
+    probes = "HOOKS=[complexity,layer_memory]"
+    watched = on_ranks(2, lambda _: run(probes, hooks=[sampler], folder="run"))
+    assert_identical(watched, on_ranks(2, lambda _: run(folder="plain")))
+    assert incidents() == [] and "cannot be measured" in Path("run/log.txt").read_text()
+
+
+def test_a_step_can_be_corrupt_twice():
+    for _ in range(3):
+        on_ranks(2, lambda _: train(FULL, model=net()).iteration)
+        max(Path("run/checkpoints").glob("step_*[0-9]")).joinpath("state.pt").write_bytes(b"")
+    assert len(list(Path("run/checkpoints").glob("*.corrupt*"))) == 2
