@@ -125,7 +125,7 @@ def main(cases: list[str]) -> None:
         show("24 x (Linear 128, LayerNorm, GELU), batch 64", interleave(loops))
     if "gpt" in cases:
         with tempfile.TemporaryDirectory() as folder:
-            show("experiment=gpt", interleave(gpt_loops(folder, 8 * TURN)))
+            show("experiment=gpt", interleave(gpt_loops(folder, 15 * TURN)))
 
 
 if __name__ == "__main__":
