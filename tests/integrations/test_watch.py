@@ -421,3 +421,27 @@ def test_a_critic_that_is_frozen_for_a_skipped_step_gets_its_statistics_back():
             fit(Calls(model, lambda x: critic(model(x))), [(x, y)], of_model)
     assert [x["action"] for x in all_incidents()] == ["skip", "warn"]
     assert critic[0].running_mean.isfinite().all()
+
+
+def test_an_error_of_hookregs_own_does_not_end_the_script_but_a_hooks_does(capsys):
+    model = make_net()
+    optimizer = adam(model)
+    with watch():
+        fit(model, batches(), optimizer)
+        optimizer.add_param_group({"params": [odd := nn.Parameter(torch.ones(1))], "name": "odd"})
+        optimizer.param_groups[-1].update(lr=None)
+        fit(model, batches(), optimizer)
+    assert "cannot be watched: TypeError" in capsys.readouterr().err and odd.grad is None
+    source = """
+        import hookreg
+
+        @hookreg.register_hook("broken")
+        class Broken(hookreg.Hook):
+            def on_backward(self, task):
+                1 / 0
+    """
+    with (
+        pytest.raises(ZeroDivisionError),
+        watch(f"IMPORTS=[{write('b.py', source)}]", "+HOOKS.broken=true"),
+    ):
+        fit(make_net(), batches())

@@ -199,7 +199,7 @@ class ObservedRun:
 
     def _count_drop(self) -> None:
         self._drops += 1
-        if self._drops == PATIENCE:
+        if self._drops == PATIENCE and self.scaler is not None:
             self.explain_drops()
 
     def explain_drops(self) -> None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import threading
 import time
+import traceback
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
@@ -29,6 +30,7 @@ from hookreg.core.modules import all_parameters
 from hookreg.core.state.optimization import parameters_of
 from hookreg.core.structure import watching_registrations
 from hookreg.diagnose.hosted import WatchedTask
+from hookreg.diagnose.lines import is_users
 from hookreg.engine.logs import logging_for
 from hookreg.integrations.hosting import StopRequested
 from hookreg.integrations.observing.crashes import locate
@@ -153,8 +155,7 @@ class Watcher:
 
     def _on_error(self, error: Exception) -> None:
         """A fault of hookreg's own must not end a script that would run without it."""
-        is_hooks = any(x.startswith("In the hook ") for x in getattr(error, "__notes__", ()))
-        if is_hooks or isinstance(error, TrainingAborted | ConfigError):
+        if _ends_script(error) or error in self._errors.values():
             raise error
         self._runs.notice(f"a part of this script cannot be watched: {first_line(error)}")
 
@@ -212,6 +213,8 @@ class Watcher:
             return
         if run in self._errors:  # the script has caught it, and must not go on to the update
             raise self._errors[run]
+        if not run.engine.is_open:
+            return
         with self._guarding(run):
             if not run.check(_loss_scale(optimizer)):
                 # An optimizer passes over a parameter that has no gradient.
@@ -221,7 +224,7 @@ class Watcher:
                     parameter.grad = None
                 for other in self._runs.open:
                     other.may_have_met_nan = True
-        self._checked = run
+            self._checked = run
 
     def _close_step(self) -> None:
         while self._held_back:  # the script may go on to read them
@@ -239,8 +242,11 @@ class Watcher:
         try:
             yield
         except Exception as error:
-            self._errors[run] = error
-            raise
+            # Other ranks would wait for this one's messages.
+            if _ends_script(error) or run.engine.parallelism.is_distributed:
+                self._errors[run] = error
+                raise
+            self._on_error(error)
 
     # The end.
 
@@ -307,6 +313,15 @@ class Watcher:
             run = next((x for x in runs.open if x.engine.is_open), None)
             run = run or runs.without_optimizer([x for x in self._recorder.models if x.is_alive])
         runs.close(run, partial(run.fail, error, stage, invocations))
+
+
+def _ends_script(error: Exception) -> bool:
+    """A guard's stop does, and an error in the config or in a hook of the user's."""
+    files = (frame.f_code.co_filename for frame, _ in traceback.walk_tb(error.__traceback__))
+    is_hooks = any(note.startswith("In the hook ") for note in getattr(error, "__notes__", ()))
+    return isinstance(error, TrainingAborted | ConfigError) or (
+        is_hooks and any(map(is_users, files))
+    )
 
 
 def _loss_scale(optimizer: Optimizer) -> float | None:
