@@ -78,12 +78,14 @@ def soak(kills, width, ranks=1):
     step_seconds = (time.monotonic() - began) / (epochs * BATCHES)
 
     draw, in_writes = random.Random(0), 0
-    for _ in range(kills):
+    for kill in range(kills):
         started, before = FORK.Event(), time.time_ns()
         processes = start(ranks, "run", epochs, width, lambda task, event=started: event.set())
         # One kill in five falls anywhere from the process's start, and so also in the resume.
         if draw.random() > 0.2:
             assert started.wait(60)
+        while not kill and not checkpoints():  # so that even a short soak resumes
+            time.sleep(0.001)
         time.sleep(draw.uniform(0, 10 * step_seconds))
         for process in processes:
             process.kill()

@@ -149,6 +149,7 @@ def test_errors_that_come_of_reading_outside_the_worker_do_not_count():
 
 @pytest.mark.parametrize("workers", [0, 1])
 @pytest.mark.parametrize("limit", [0, 10])
+@pytest.mark.slow
 def test_where_every_sample_raises_none_is_blamed(limit, workers):
     overrides = f"DATA.MAX_BAD_SAMPLES={limit}", f"DATA.NUM_DATALOADER_WORKERS={workers}"
     note, samples = crash(*overrides, train_data=Samples(lambda _: 1 / 0))

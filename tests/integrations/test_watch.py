@@ -212,7 +212,7 @@ def test_a_script_that_catches_the_stop_cannot_go_on_to_the_update():
     assert stops == 4 and all(x.isfinite().all() for x in model.state_dict().values())
 
 
-@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.filterwarnings("ignore:`torch.jit")
 def test_a_model_can_be_saved_scripted_and_copied_while_it_is_watched():
     with watch():
         fit(model := make_net(), batches())

@@ -1,6 +1,5 @@
 from pathlib import Path
 
-import lightning  # noqa: F401 (before the scripts are forked, or each would import it)
 import pytest
 from ranks import free_port
 from support import finish, python, start, write
@@ -10,7 +9,11 @@ from watched import SCRIPTS, all_incidents, check_script, watched
 @pytest.mark.parametrize("fault", ["healthy", "nan", "crash"])
 @pytest.mark.parametrize(
     ("name", "module"),
-    [("plain.py", "planted"), ("gan.py", "generator.planted"), ("on_lightning.py", "net.planted")],
+    [
+        ("plain.py", "planted"),
+        ("gan.py", "generator.planted"),
+        pytest.param("on_lightning.py", "net.planted", marks=pytest.mark.slow),
+    ],
 )
 def test_a_script_is_left_as_it_is_and_its_faults_are_named(name, module, fault):
     check_script(name, fault, module)

@@ -230,6 +230,21 @@ def test_attach_waits_once_and_skips(device):
     assert marks[-1] - marks[-9] == 8
 
 
+def test_watch_waits_once_and_follows_the_devices_own_autograd_thread(device):
+    model, marks = no_dropout().to(NAME), []
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    loader = DataLoader(marked_data(9, value=NAN, size=120), 4)
+    batches = [[x.to(NAME) for x in batch] for batch in loader]
+    with hookreg.watch([SKIP, "CHECKPOINT.DIR=run"]):
+        for inputs, labels in batches:
+            optimizer.zero_grad()
+            nn.functional.cross_entropy(model(inputs), labels).backward()
+            optimizer.step()
+            marks.append(device.waits)
+    assert [(x["kind"], x["rows"]) for x in incidents()] == [("nonfinite_input", [1])]
+    assert marks[-1] - marks[-9] == 8 and lines("run/metrics.jsonl")[0]["loss"] < 2
+
+
 @pytest.mark.parametrize("recipe", sorted(x.stem for x in ROOT.glob("conf/experiment/*.yaml")))
 def test_each_recipe_trains(recipe):
     data = (
