@@ -7,6 +7,7 @@ import json
 import math
 import os
 import random
+import re
 import sys
 from pathlib import Path
 from typing import NamedTuple
@@ -210,7 +211,8 @@ def launch(folder, scenario, ranks, *, interrupted=False):
 
 def result_of(folder, rank):
     result = torch.load(folder / f"rank{rank}.pt", weights_only=True)
-    result["metrics.jsonl"] = (folder / "run/metrics.jsonl").read_text().splitlines()
+    text = re.sub(r'"split": "\w+", ', "", (folder / "run/metrics.jsonl").read_text())
+    result["metrics.jsonl"] = text.splitlines()  # release 1 has no such field
     steps = map(json.loads, (folder / "run/steps.jsonl").read_text().splitlines())
     result["steps.jsonl"] = [
         {name: value for name, value in line.items() if "second" not in name} for line in steps
