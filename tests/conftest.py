@@ -1,4 +1,5 @@
 import gc
+import multiprocessing
 import os
 import sys
 
@@ -28,6 +29,9 @@ def isolated(tmp_path, monkeypatch):
     monkeypatch.setattr(sys, "path", list(sys.path))
     registered = [(each.entries, dict(each.entries)) for each in registry.REGISTRIES]
     yield
+    # torch would raise in a later test for a worker of a loader that this one has left behind.
+    if multiprocessing.active_children():
+        gc.collect()
     if SHARDED and torch.distributed.is_initialized():
         torch.distributed.destroy_process_group()
     for entries, before in registered:

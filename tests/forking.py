@@ -147,7 +147,7 @@ def _become(arguments, folder, env):
     os.chdir(folder)
     os.environ.clear()
     os.environ.update(env)
-    sys.path[:] = [*import_path(), *inherited]
+    sys.path[:] = dict.fromkeys([*import_path(), *inherited])  # as `site` leaves it
     encoding = "utf-8" if env.get("PYTHONUTF8") == "1" else None
     for number, name in enumerate(("stdin", "stdout", "stderr")):
         buffering = 1 if name == "stderr" or os.isatty(number) else -1
