@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import inspect
+import multiprocessing
 import os
 import signal
 import socket
@@ -121,6 +122,8 @@ class SignalWatch:
             _stop_listening()
             for end in self._wakeup:
                 end.close()
+        # This reaps a worker that was killed. torch would raise for it again, in the next run.
+        multiprocessing.active_children()
         for number, handler in self._replaced.items():
             signal.signal(number, signal.SIG_DFL if handler is None else handler)
         self.call_handlers()

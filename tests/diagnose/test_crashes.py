@@ -337,6 +337,7 @@ def test_a_killed_worker_is_named_with_its_sample():
     data = Reading(lambda index, x: os.kill(os.getpid(), signal.SIGKILL) if index == BAD else x)
     incident = crash("DATA.NUM_DATALOADER_WORKERS=1", train_data=data)
     assert incident["samples"] == [BAD] and "memory" in incident["message"]
+    assert train(folder="next").iteration == 12
 
 
 def test_a_corrupt_file_in_an_image_folder_is_named_and_can_be_left_out(command):
