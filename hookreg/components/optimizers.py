@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 
 from hookreg.components.param_groups import ParameterGroups
 from hookreg.components.scaled_adam import ScaledAdam
-from hookreg.core.direct_sgd import start_momentum_at_zero
+from hookreg.core.direct_step import start_momentum_at_zero
 from hookreg.core.optimizer_list import OptimizerList
 from hookreg.core.registry import register_optimizer
 from hookreg.core.shards import is_shard

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from hookreg.core import optimizer_list, schedulers, shards, torch_internals
-from hookreg.core.direct_sgd import stepper
+from hookreg.core.direct_step import stepper
 from hookreg.core.errors import ConfigError, suggest
 from hookreg.core.modules import plain_name
 from hookreg.core.state.progress import Progress

@@ -1,6 +1,7 @@
-"""Stepping a fused SGD by its kernel alone. On a small model, torch's way there takes longer.
+"""Stepping a fused optimizer by its kernel alone, where torch's way there takes longer than it.
 
-torch cannot fuse SGD on a sharded model at all. The kernel works on each rank's own rows.
+That is so for SGD on a small model, and for AdamW on a sharded one. torch cannot fuse SGD on shards
+at all. Both kernels work element by element, and so on each rank's own rows.
 """
 
 from __future__ import annotations
@@ -10,7 +11,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.optim import SGD, Optimizer
+from torch.optim import SGD, AdamW, Optimizer
+from torch.optim.adamw import adamw
 
 from hookreg.core import shards, torch_internals
 
@@ -28,10 +30,12 @@ def start_momentum_at_zero(optimizer: Optimizer, *_: object) -> None:
 def stepper(optimizer: Optimizer) -> Callable[[], object]:
     """`optimizer.step`, fused. It holds until the parameters change their type or device."""
     parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
-    if type(optimizer) is not SGD or len({(p.device, p.dtype) for p in parameters}) > 1:
-        return lambda: optimizer.step()
     is_sharded = shards.has_shards(parameters)
-    return lambda: _step_directly(optimizer, is_sharded) or optimizer.step()
+    if type(optimizer) is SGD and len({(p.device, p.dtype) for p in parameters}) <= 1:
+        return lambda: _step_sgd(optimizer, is_sharded) or optimizer.step()
+    if type(optimizer) is AdamW and is_sharded:
+        return lambda: _step_adamw_on_shards(optimizer) or optimizer.step()
+    return lambda: optimizer.step()
 
 
 def _is_watched(optimizer: Optimizer) -> bool:
@@ -40,7 +44,7 @@ def _is_watched(optimizer: Optimizer) -> bool:
     return "step" in vars(optimizer) or len(hooks) > (start_momentum_at_zero in hooks)
 
 
-def _step_directly(optimizer: Optimizer, is_sharded: bool) -> bool:
+def _step_sgd(optimizer: Optimizer, is_sharded: bool) -> bool:
     """False, with nothing done, for any step but the plainest."""
     if _is_watched(optimizer):
         return False
@@ -75,4 +79,31 @@ def _step_directly(optimizer: Optimizer, is_sharded: bool) -> bool:
             )
     finally:
         torch_internals.swap_grad_mode(was_enabled)
+    return True
+
+
+@torch.no_grad()
+def _step_adamw_on_shards(optimizer: Optimizer) -> bool:
+    """False, with nothing done, unless it is fused and torch has made all the state it needs."""
+    groups = optimizer.param_groups
+    if _is_watched(optimizer) or not all(x["fused"] and not x["amsgrad"] for x in groups):
+        return False
+    stepped = [[p for p in group["params"] if p.grad is not None] for group in groups]
+    states = [[optimizer.state.get(p, {}) for p in parameters] for parameters in stepped]
+    if not all(map(all, states)):
+        return False
+    for group, parameters, state in zip(groups, stepped, states, strict=True):
+        adamw(
+            shards.locals_of(parameters),
+            shards.locals_of([p.grad for p in parameters]),
+            shards.locals_of([own["exp_avg"] for own in state]),
+            shards.locals_of([own["exp_avg_sq"] for own in state]),
+            max_exp_avg_sqs=[],
+            state_steps=[own["step"] for own in state],
+            fused=True,
+            amsgrad=False,
+            beta1=group["betas"][0],
+            beta2=group["betas"][1],
+            **{key: group[key] for key in ("lr", "weight_decay", "eps", "maximize")},
+        )
     return True
