@@ -7,7 +7,6 @@ Several ranks shard the model.
 
 import contextlib
 import io
-import math
 import multiprocessing
 import os
 import random
@@ -31,7 +30,7 @@ OVERRIDES = (
 )
 
 
-def launch(folder, epochs, width, on_start=lambda task: None):
+def launch(folder, epochs, width, on_update=lambda task: None):
     torch.manual_seed(0)
     layers = nn.Linear(4, width), nn.BatchNorm1d(width), nn.Dropout(0.2), nn.Linear(width, width)
     model = nn.Sequential(*layers, nn.ReLU(), nn.Linear(width, 3))
@@ -43,7 +42,7 @@ def launch(folder, epochs, width, on_start=lambda task: None):
         *OVERRIDES, f"OPTIMIZER.num_epochs={epochs}", folder=folder, model=model, **data
     )
     with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO()):
-        hookreg.run(task, [hook(on_start=on_start)])
+        hookreg.run(task, [hook(on_update=on_update)])
 
 
 def start(ranks, *arguments):
@@ -69,21 +68,22 @@ def finish(processes):
 
 def soak(kills, width, ranks=1):
     """In the working folder. Returns how many kills fell inside the write of a checkpoint."""
-    epochs = math.ceil(0.8 * kills) + 2
-    started = FORK.Event()
-    processes = start(ranks, "whole", epochs, width, lambda task: started.set())
-    assert started.wait(60)
+    epochs = kills + 6  # room to spare, should the machine speed up after the timed run
+    stepped = FORK.Event()
+    processes = start(ranks, "whole", epochs, width, lambda task: stepped.set())
+    assert stepped.wait(60)
     began = time.monotonic()
     assert finish(processes) == {0}
     step_seconds = (time.monotonic() - began) / (epochs * BATCHES)
 
     draw, in_writes = random.Random(0), 0
     for kill in range(kills):
-        started, before = FORK.Event(), time.time_ns()
-        processes = start(ranks, "run", epochs, width, lambda task, event=started: event.set())
+        stepped, before = FORK.Event(), time.time_ns()
+        processes = start(ranks, "run", epochs, width, lambda task, event=stepped: event.set())
         # One kill in five falls anywhere from the process's start, and so also in the resume.
+        # The rest wait for an update, since warming up can take longer than ten steps.
         if draw.random() > 0.2:
-            assert started.wait(60)
+            assert stepped.wait(60)
         while not kill and not checkpoints():  # so that even a short soak resumes
             time.sleep(0.001)
         time.sleep(draw.uniform(0, 10 * step_seconds))
