@@ -113,6 +113,9 @@ class Hook:
     def on_phase_start(self, task: Task) -> None:
         """Called before each train and test phase."""
 
+    def on_batch_start(self, task: Task) -> None:
+        """Called before the model runs on a batch. It may replace `task.last_batch.sample`."""
+
     def on_forward(self, task: Task) -> None:
         """Called after the model has run on a batch."""
 
@@ -130,6 +133,9 @@ class Hook:
 
     def on_phase_end(self, task: Task) -> None:
         """Called after each phase, with its results in `task.metrics`."""
+
+    def on_log(self, task: Task, values: Mapping[str, Any]) -> None:
+        """Called on rank 0 with each line of steps.jsonl and metrics.jsonl."""
 
     def on_end(self, task: Task) -> None:
         """Called once at the end of the run, unless the run fails."""
