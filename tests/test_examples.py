@@ -1,5 +1,8 @@
 import re
+from pathlib import Path
 
+import pytest
+from killing import assert_resumes_exactly
 from support import ROOT, lines, python
 
 
@@ -16,3 +19,16 @@ def test_a_project_with_its_own_hydra_main(tmp_path):
     assert (status, err) == (0, "")
     assert "top1 has reached 0.99" in out and re.search(r"Accuracy: (99|100)\.", out)
     assert [path.name for path in tmp_path.iterdir()] == ["outputs"]
+
+
+@pytest.mark.slow
+def test_distillation_with_mixup_learns_and_resumes_exactly(command):
+    Path("examples").symlink_to(ROOT / "examples")
+    teacher = "MODEL=convnet", "OPTIMIZER.num_epochs=1", "CHECKPOINT.DIR=teacher"
+    assert command("train", *teacher).status == 0
+    assert command("export", "teacher", "--out", "teacher.pt").status == 0
+    student = "--config-dir", "examples/distillation", "experiment=distillation"
+    *_, trained, tested = assert_resumes_exactly(
+        *student, "OPTIMIZER.num_epochs=3", kill_at=70, save_every=20
+    )
+    assert 0 < trained["loss.distillation"] < trained["loss"] and tested["top1"] > 0.9

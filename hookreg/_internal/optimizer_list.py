@@ -1,10 +1,10 @@
-"""Several optimizers that serve one loss, as one."""
+"""Several optimizers as one: those that serve one loss, and those that take turns."""
 
 from __future__ import annotations
 
 import inspect
 from collections import ChainMap
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from itertools import count
 from typing import Any
 
@@ -21,12 +21,6 @@ class OptimizerList(Optimizer):
     """
 
     def __init__(self, optimizers: Sequence[Optimizer]) -> None:
-        parameters = [p for each in optimizers for x in each.param_groups for p in x["params"]]
-        if shared := len(parameters) - len(set(parameters)):
-            raise ConfigError(
-                f"{shared} parameters are in more than one of the optimizers, and would be stepped "
-                "twice. Optimizers that take turns, as a GAN's, each need hookreg.attach."
-            )
         first, *others = (optimizer.defaults for optimizer in optimizers)
         common = {key: x for key, x in first.items() if all(key in other for other in others)}
         # Optimizer.__init__ would make groups and a state of its own.
@@ -36,6 +30,11 @@ class OptimizerList(Optimizer):
 
     def __getstate__(self) -> dict[str, Any]:
         return {"optimizers": self.optimizers, "defaults": self.defaults}
+
+    def count_shared(self) -> int:
+        """Return how many times a parameter is in a further optimizer."""
+        parameters = [p for group in self.param_groups for p in group["params"]]
+        return len(parameters) - len(set(parameters))
 
     @property
     def param_groups(self) -> list[dict[str, Any]]:  # type: ignore[override]
@@ -76,6 +75,26 @@ class OptimizerList(Optimizer):
             optimizer.load_state_dict({"state": state, "param_groups": groups})
 
 
+class Alternating(OptimizerList):
+    """An optimizer of named optimizers that take turns, each with a loss of its own."""
+
+    def __init__(self, named: Mapping[str, Optimizer], every: Mapping[str, int]) -> None:
+        """An optimizer has a turn in one of `every` updates, and by default in all."""
+        super().__init__(list(named.values()))
+        self.named, self.every = dict(named), {name: every.get(name, 1) for name in named}
+        if 1 not in self.every.values():
+            raise ConfigError("OPTIMIZER.alternate: at least one optimizer needs every: 1.")
+        # The first that has a turn in each step.
+        self.leading = self.current = next(name for name, n in self.every.items() if n == 1)
+
+    def __getstate__(self) -> dict[str, Any]:
+        own = {name: getattr(self, name) for name in ("named", "every", "leading", "current")}
+        return super().__getstate__() | own
+
+    def step(self, closure: None = None) -> None:  # type: ignore[override]
+        self.named[self.current].step()
+
+
 class _States(ChainMap[Any, Any]):
     """A view of several optimizers' `state`, which finds the one that has a parameter.
 
@@ -87,7 +106,9 @@ class _States(ChainMap[Any, Any]):
 
 
 def members(optimizer: Optimizer) -> list[Optimizer]:
-    return optimizer.optimizers if isinstance(optimizer, OptimizerList) else [optimizer]
+    if not isinstance(optimizer, OptimizerList):
+        return [optimizer]
+    return [member for each in optimizer.optimizers for member in members(each)]
 
 
 def class_names(optimizer: Optimizer) -> str:

@@ -1,7 +1,17 @@
 """Importing this registers the built-in components."""
 
 # ruff: noqa: F401
-from hookreg.components import data, gpt, losses, meters, networks, optimizers, schedules, tasks
+from hookreg.components import (
+    data,
+    gan,
+    gpt,
+    losses,
+    meters,
+    networks,
+    optimizers,
+    schedules,
+    tasks,
+)
 from hookreg.components.data import collate, samplers
 from hookreg.core.registry import REGISTERED, REGISTRIES
 

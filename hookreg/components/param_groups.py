@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from typing import Annotated, Any
@@ -52,20 +52,28 @@ class Grouping:
             for prefix, root in roots.items()
             for name, module in named_modules(root).items()
         }
-        named = [
+        self._named = named = [
             (f"{path}.{name}".lstrip("."), parameter)
             for path, module in self._modules.items()
             for name, parameter in module.named_parameters(recurse=False)
         ]
         self._group_of: dict[nn.Parameter, str] = {}
         for name, group in groups.items():
-            _check_patterns(name, group, [key for key, _ in named])
+            _check_patterns(f"{KEY}.{name}", group, [key for key, _ in named])
             if not (joining := {p for key, p in named if group.matches(key)} - set(self._group_of)):
                 raise ConfigError(
                     f"{KEY}.{name} is empty: earlier groups have taken all that it matches. Put it "
                     "before them."
                 )
             self._group_of |= dict.fromkeys(joining, name)
+
+    def matching(self, key: str, match: list[str] | str) -> set[nn.Parameter]:
+        """Return the parameters that the patterns of the config key `key` select."""
+        _check_patterns(key, group := GroupConfig(match), [name for name, _ in self._named])
+        return {parameter for name, parameter in self._named if group.matches(name)}
+
+    def trainable_outside(self, parameters: Container[nn.Parameter]) -> list[str]:
+        return [name for name, p in self._named if p.requires_grad and p not in parameters]
 
     def freeze(self) -> list[nn.Module]:
         """Freeze the frozen groups, and return the layers whose running stats must not move."""
@@ -114,14 +122,14 @@ class Grouping:
         return [group for group in groups if group["params"]]
 
 
-def _check_patterns(name: str, group: GroupConfig, names: list[str]) -> None:
+def _check_patterns(section: str, group: GroupConfig, names: list[str]) -> None:
     for pattern in group.patterns:
         if not any(fnmatchcase(key, pattern) for key in names):
             is_module = any(key.startswith(f"{pattern}.") for key in names)
             hint = (
                 f"Write {pattern}.*" if is_module else f"The nearest is {nearest(pattern, names)}."
             )
-            raise ConfigError(f"{KEY}.{name}: the pattern {pattern} matches no parameter. {hint}")
+            raise ConfigError(f"{section}: the pattern {pattern} matches no parameter. {hint}")
 
 
 def _is_norm_layer(module: nn.Module) -> bool:

@@ -76,7 +76,7 @@ def build_task(
     train_data: Any = None,
     val_data: Any = None,
     test_data: Any = None,
-    optimizer: Optimizer | Sequence[Optimizer] | None = None,
+    optimizer: Optimizer | Sequence[Optimizer] | Mapping[str, Optimizer] | None = None,
     scheduler: Any = None,
     meters: Mapping[str, Meter] | None = None,
     task_class: type[Task] | str | None = None,
@@ -110,9 +110,9 @@ def assemble(
         if sets and not any(map(is_dataset, sets)):
             given.add(f"a {name} loader")
     check_given(model, loss, optimizer)
-    own_optimizer, scheduler = as_one(optimizer, scheduler)
 
     config = validate(cfg, loss_is_given=loss is not None)
+    own_optimizer, scheduler = as_one(optimizer, scheduler, config.turns)
     has_views = loss is None and self_supervised.is_self_supervised(config)
     if has_views and optimizer is not None:
         raise ConfigError(

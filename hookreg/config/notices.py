@@ -96,6 +96,7 @@ def _replaced(config: Config, given: Collection[str]) -> Reasons:
         f"OPTIMIZER.{n}" for n in config.tree["OPTIMIZER"] if f"OPTIMIZER.{n}" not in values
     ]
     meters = [f"METERS.{name}" for name in config.meters]
+    turns = [key for key, _ in leaves(values["OPTIMIZER.alternate"], "OPTIMIZER.alternate")]
     replaced_by_argument = {
         "model": ["MODEL.NET"],
         "loss": ["LOSS", *meters],
@@ -103,6 +104,7 @@ def _replaced(config: Config, given: Collection[str]) -> Reasons:
         "optimizer": [
             *(*arguments, *_DECAY, "OPTIMIZER.lr_schedule"),
             *("OPTIMIZER.param_groups", "OPTIMIZER.pass_model"),
+            *(key for key in turns if not key.endswith(".every")),
         ],
         "scheduler": ["OPTIMIZER.lr_schedule"],
         "train_data": ["DATA.TRAIN.DATASET", "DATA.TEST.DATASET"]

@@ -97,6 +97,8 @@ def check_sharded(model: nn.Module, optimizer: Optimizer, *, trainable_only: boo
     sharded = {p for p in named.values() if shards.is_shard(p)}
     if optimized - set(named.values()) and not optimized & sharded:
         raise ConfigError(BUILT_TOO_EARLY)
+    if isinstance(optimizer, optimizer_list.OptimizerList) and optimizer.count_shared():
+        raise ConfigError("The optimizers of a sharded model cannot share parameters.")
     for each in optimizer_list.members(optimizer):
         name = type(each).__name__
         if name in _NEED_WHOLE_TENSORS:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 from collections.abc import Mapping
 from dataclasses import dataclass, is_dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -18,6 +19,7 @@ from hookreg._internal.keys import leaves, nest, sections
 from hookreg.components.data.sizes import MEASURES
 from hookreg.components.param_groups import KEY as GROUPS_KEY
 from hookreg.components.param_groups import GroupConfig
+from hookreg.config.alternation import Turn, check_turns
 from hookreg.config.components import Component, check_component
 from hookreg.config.empty_files import empty_file_notices
 from hookreg.config.hints import names_in, unknown_key
@@ -25,6 +27,7 @@ from hookreg.config.hook_entries import HookEntry, check_entries
 from hookreg.config.imports import import_entry, load_entry_points, locate
 from hookreg.config.interpolations import check_interpolations
 from hookreg.config.recording import masked_notices, record_of, remember_secrets
+from hookreg.config.schedulers import check_schedule
 from hookreg.config.schema import OPEN_SECTIONS, Key, MachineConfig, Section, read_section, schema
 from hookreg.config.signatures import options_of
 from hookreg.config.split_specs import SplitSpec, check_splits
@@ -32,7 +35,7 @@ from hookreg.config.values import convert
 from hookreg.core.config_record import ConfigRecord
 from hookreg.core.errors import ConfigError
 from hookreg.core.records import POSITION_FIELDS
-from hookreg.core.registry import LOSSES, METERS, MODELS, OPTIMIZERS, SCHEDULES
+from hookreg.core.registry import LOSSES, METERS, MODELS, OPTIMIZERS
 from hookreg.distributed.group import DistributedConfig, is_distributed
 
 
@@ -50,6 +53,7 @@ class Config:
     splits: dict[str, SplitSpec]
     loss: Component | None
     optimizer: Component | None
+    turns: dict[str, Turn]
     groups: dict[str, GroupConfig]
     schedule: Component | None
     meters: dict[str, Component]
@@ -89,13 +93,16 @@ def validate(
         ),
         splits=check_splits(values),
         loss=_check_loss(values["LOSS"]),
-        optimizer=_check_optimizer(extras["OPTIMIZER"], keys),
+        optimizer=_check_optimizer(keys, "OPTIMIZER", extras["OPTIMIZER"]),
+        turns=check_turns(
+            values["OPTIMIZER.alternate"], extras["OPTIMIZER"], partial(_check_optimizer, keys)
+        ),
         groups={
             name: convert(f"{GROUPS_KEY}.{name}", group, GroupConfig)
             for name, group in values[GROUPS_KEY].items()
             if group is not None
         },
-        schedule=_check_schedule(values["OPTIMIZER.lr_schedule"]),
+        schedule=check_schedule(values["OPTIMIZER.lr_schedule"]),
         meters=meters,
         meter_splits=meter_splits,
         hooks=check_entries(
@@ -190,27 +197,12 @@ def _as_written(value: Any) -> Any:
     return value if type(value) in (type(None), bool, int, float, str) else str(value)
 
 
-def _check_optimizer(spec: Mapping[str, Any], keys: Mapping[str, Key]) -> Component | None:
+def _check_optimizer(
+    keys: Mapping[str, Key], key: str, spec: Mapping[str, Any]
+) -> Component | None:
+    custom = "OPTIMIZER=custom"
     return check_component(
-        "OPTIMIZER",
-        spec,
-        OPTIMIZERS,
-        custom="OPTIMIZER=custom",
-        positional=1,
-        optional={"model"},
-        neighbours=keys,
-    )
-
-
-def _check_schedule(section: Mapping[str, Any]) -> Component | None:
-    # The option `custom` can only set the default schedule's keys to null.
-    spec = {key: x for key, x in section.items() if x is not None or key != "warmup_steps"}
-    return check_component(
-        "OPTIMIZER.lr_schedule",
-        spec,
-        SCHEDULES,
-        custom="OPTIMIZER/lr_schedule=custom",
-        positional=int("_target_" in spec),
+        key, spec, OPTIMIZERS, custom=custom, positional=1, optional={"model"}, neighbours=keys
     )
 
 

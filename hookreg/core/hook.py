@@ -78,6 +78,8 @@ class Hook:
     output_files: Sequence[str] = ()
     # Provisional: it takes part in every evaluation of a closure, even if it left the first alone.
     repeats_in_closure: bool = False
+    # Provisional: where optimizers alternate, it gets the events of the leading one's turn alone.
+    follows_one_loss: bool = False
     # Provisional: the config leaves the hook off in a run with no GPU.
     needs_gpu: ClassVar[bool] = False
     # Provisional: if set, `state_dict` is the same on all ranks, and is saved once under this name
@@ -106,6 +108,9 @@ class Hook:
 
     def see_trace(self, task: Task, batch: BatchRecord) -> None:
         """Provisional: look at a batch that has a `trace`, in training while it has its graph."""
+
+    def see_changed_loss(self, task: Task) -> None:
+        """Provisional: look at the latest batch again, after hooks have changed its loss."""
 
     def on_start(self, task: Task) -> None:
         """Called once, after any checkpoint is restored."""

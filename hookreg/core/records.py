@@ -134,6 +134,7 @@ class BatchRecord:
     loss: Tensor | None = None
     loss_with_graph: Tensor | None = None  # during `on_loss_and_meter` only
     loss_parts: dict[str, Tensor] = field(default_factory=dict)
+    added_losses: dict[str, Tensor] | None = None  # from `Task.add_loss`, until they join the loss
     numbers: list[float] | None = None  # the loss and its parts, from `Task.readings`
     size: int | None = None  # the number of samples
     layout: Layout | None = None  # None if the tensors do not show where the samples lie
@@ -195,6 +196,10 @@ class StepRecord:
     # Its batches' weight, its seconds but for waiting for others, and those of them for data.
     work_by_rank: Sequence[tuple[float, float, float]] = ()
     unused_here: Sequence[str] = ()
+    # Where optimizers alternate, each one's turn has a record, and the leading one is the step's.
+    is_leading = True
+    turns_left: Sequence[str] = ()  # the optimizers that come after this record's
+    other_turns: Sequence[StepRecord] = ()  # once the step is over
 
     def __init__(self, readings: DeferredScalars, batches: list[BatchRecord]) -> None:
         self.readings = readings

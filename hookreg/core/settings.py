@@ -29,6 +29,7 @@ class RunConfig:
         TEST_MODEL: Run test phases, on any split.
         TEST_ONLY: Evaluate the test data (or else the validation data) and the extra sets, with no
             training.
+        SANITY_CHECK: Evaluate one batch of each set before the first update, and leave no trace.
         TEST_EVERY_NUM_EPOCH: Test after epochs 0, n, 2n, ..., and at the end.
         TEST_EVERY_NUM_ITERS: Test every n iterations instead, and at the end.
     """
@@ -40,6 +41,7 @@ class RunConfig:
     SEED_VALUE: Annotated[int, Field(ge=0, lt=2**32)] = 0
     TEST_MODEL: bool = True
     TEST_ONLY: bool = False
+    SANITY_CHECK: bool = True
     TEST_EVERY_NUM_EPOCH: PositiveInt = 1
     TEST_EVERY_NUM_ITERS: PositiveInt | None = None
 
@@ -70,6 +72,8 @@ class OptimizerConfig:
         regularize_bn: Weight decay on norm layers: torch's, and any class named `*Norm`.
         regularize_bias: Weight decay on biases.
         param_groups: Groups of parameters with their own rate or decay, or frozen.
+        alternate: Optimizers that take turns, by name, each with `match`, `every` and any
+            arguments of its own.
         pass_model: Give the optimizer's factory the model in place of parameters.
         scheduler_unit: When a scheduler of yours steps: `steps` or `epochs`.
         scheduler_metric: What a plateau scheduler follows.
@@ -82,6 +86,7 @@ class OptimizerConfig:
     regularize_bn: bool = True
     regularize_bias: bool = True
     param_groups: dict[str, dict[str, Any] | None] = field(default_factory=dict)
+    alternate: dict[str, dict[str, Any] | None] = field(default_factory=dict)
     pass_model: bool = False
     scheduler_unit: Literal["steps", "epochs"] = "steps"
     scheduler_metric: str = "loss"

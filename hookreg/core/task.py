@@ -174,6 +174,8 @@ class Task:
     val_data: Any = _view("splits.val")
     split: str = _view("progress.split")
 
+    optimizer_name: str | None = None  # whose turn it is, where optimizers alternate
+
     # Provisional, as is all that docs/hooks.md does not name.
     in_phase: bool = _view("progress.in_phase")
     position: dict[str, Any] = _view("progress.position")
@@ -367,6 +369,20 @@ class Task:
         self.run_state.optimization.list_parameters(self.base_model, self.loss)
 
     # What a hook asks for.
+
+    def add_loss(self, name: str, tensor: Tensor) -> None:
+        """Add a term, which is a mean over the batch, to the loss, and log it as `loss.<name>`."""
+        if not str(self.sections.detail).endswith((", on_forward", ", on_loss_and_meter")):
+            raise ConfigError(
+                "add_loss is for a hook's on_forward or on_loss_and_meter. A Task adds a term in "
+                "its compute_loss."
+            )
+        if not (isinstance(tensor, Tensor) and tensor.numel() == 1):
+            got = f"the shape {list(tensor.shape)}" if isinstance(tensor, Tensor) else repr(tensor)
+            raise ConfigError(f"add_loss takes a tensor of one number, but {name} has {got:.80}.")
+        terms, key = self.last_batch.added_losses or {}, f"loss.{name}"
+        term = tensor.reshape(())
+        self.last_batch.added_losses = terms | {key: terms[key] + term if key in terms else term}
 
     def log(self, **scalars: Any) -> None:
         """Add values to this step's line in steps.jsonl, or in `on_phase_end` to the metrics."""

@@ -11,6 +11,7 @@ from hookreg.core.task import Task
 from hookreg.data.feed import BatchSource
 from hookreg.data.loaders import LoaderFeed, SeededStream
 from hookreg.data.sampling import Loading, SampledFeed
+from hookreg.data.streams import StreamFeed, has_state
 
 
 def is_dataset(data: Any) -> bool:
@@ -31,4 +32,4 @@ def make_feed(data: Any, loading: Loading, device: torch.device) -> BatchSource:
     if is_indexable(data):
         return SampledFeed(data, loading)
     loader = SeededStream(data, loading) if isinstance(data, IterableDataset) else data
-    return LoaderFeed(loader, loading.split, device)
+    return (StreamFeed if has_state(loader) else LoaderFeed)(loader, loading.split, device)

@@ -60,6 +60,11 @@ class BatchSource(ABC):
         self.epoch += 1
         self.position = 0
 
+    def restart_epoch(self) -> None:
+        """Forget the batches that have been taken from this pass."""
+        self.next_epoch()
+        self.epoch -= 1
+
     def close(self) -> None:
         """Close the iterator, which releases its workers."""
         if self._batches is not None:

@@ -7,7 +7,7 @@ position. That repeats its shuffle, its workers' seeds and what the workers have
 from __future__ import annotations
 
 import copy
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Generator, Iterable, Iterator, Sequence
 from itertools import count, islice
 from typing import Any
 
@@ -51,6 +51,9 @@ class LoaderFeed(BatchSource):
 
     def _open(self) -> Iterator[Any]:
         self._start = {"global": rng.full_state(self.device), "own": self._generator_states()}
+        return self._iterate()
+
+    def _iterate(self) -> Iterator[Any]:
         batches: Iterator[Any] = iter(self.loader)
         return batches
 
@@ -69,18 +72,28 @@ class LoaderFeed(BatchSource):
                     return self._open()
         if not self.position:
             return self._open()
-        log.info("Reading past the first %d batches of the %s.", self.position, self.name)
         # The train and test loaders may share a generator, so it too is left as it is found.
         generators_now = self._generator_states()
         with rng.preserved(self.device):
-            rng.set_state(saved["start"]["global"], self.device)
-            self._set_generators(saved["start"]["own"])
-            batches = self._open()
-            for _ in islice(batches, self.position):
-                pass
+            batches = self._open_at_position(saved)
         if saved["generators"] is not None:
             self._set_generators(generators_now)
         return batches
+
+    def _open_at_position(self, saved: dict[str, Any]) -> Iterator[Any]:
+        log.info("Reading past the first %d batches of the %s.", self.position, self.name)
+        self._go_back_to(saved["start"])
+        batches = self._open()
+        for _ in islice(batches, self.position):
+            self._pass_over()
+        return batches
+
+    def _pass_over(self) -> None:
+        """Let a subclass note a batch that has been read only to reach the position."""
+
+    def _go_back_to(self, start: dict[str, Any]) -> None:
+        rng.set_state(start["global"], self.device)
+        self._set_generators(start["own"])
 
     def _set_generators(self, states: Sequence[torch.Tensor]) -> None:
         for generator, state in zip(self._generators, states, strict=False):
@@ -102,8 +115,7 @@ class LoaderFeed(BatchSource):
         )
         generators_now = self._generator_states()
         with rng.preserved(self.device):
-            rng.set_state(self._start["global"], self.device)
-            self._set_generators(self._start["own"])
+            self._go_back_to(self._start)
             indices = next(islice(twin, self.position + number, None), None)
         self._set_generators(generators_now)
         return indices
@@ -186,7 +198,7 @@ class SeededStream:
         self._loading = loading
         self._seed = 0
         self._generator = torch.Generator()
-        self._loader = DataLoader(
+        self.loader = DataLoader(
             dataset,
             loading.batch_size,
             collate_fn=loading.collate,
@@ -201,16 +213,20 @@ class SeededStream:
         self._seed = rng.derive_seed(seed, rank) if rank else seed
 
     def __len__(self) -> int:
-        return len(self._loader)
+        return len(self.loader)
 
     def __iter__(self) -> Iterator[Any]:
+        return self.read(self.loader)
+
+    def read(self, loader: Iterable[Any], first: int = 0) -> Iterator[Any]:
+        """Yield a loader's batches, with the random numbers of this pass's from `first` on."""
         self._generator.manual_seed(self._seed)
         batches = None
-        for index in count():
+        for index in count(first):
             with rng.preserved():
                 rng.seed_host(rng.derive_seed(self._seed, index))
                 if batches is None:
-                    batches = iter(self._loader)
+                    batches = iter(loader)
                 fetched = list(islice(batches, 1))
             if not fetched:
                 return

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import copy
+from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor
@@ -38,6 +40,25 @@ def prepare_batch(task: Task, batch: BatchRecord) -> None:
             reweigh(task, batch, task.loss_divisor(batch.sample))
     if _are_mixed_labels(task, labels, batch.target):
         batch.target = batch.target.argmax(1)  # meters get the class with the most
+
+
+def change_batch(task: Task, batch: BatchRecord, change: Callable[[], object]) -> None:
+    """Let `change` replace a prepared batch's sample, and update its size, weight and target."""
+    before = target_of(batch.sample)
+    version, labels, size = version_of(before), task.batch_target(batch.sample), batch.size
+    batch.sample = own_copy(batch.sample)
+    change()
+    task.run_state.sizer.measure(batch, batch.sample, size)
+    if batch.size != size:
+        batch.indices = None
+    is_same = target_of(batch.sample) is before and version_of(before) == version
+    batch.has_target_as_read &= is_same
+    if not (is_same and batch.size == size and keeps_default(task, "batch_weight")):
+        changed = copy.copy(batch)
+        task.weigh_batch(changed)
+        reweigh(task, batch, changed.weight)
+    if (target := task.batch_target(batch.sample)) is not labels:
+        batch.target = target.argmax(1) if _are_mixed_labels(task, labels, target) else target
 
 
 def _are_mixed_labels(task: Task, labels: Any, target: Any) -> bool:

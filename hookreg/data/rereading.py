@@ -48,7 +48,7 @@ class SampleBeforeForward:
 def generators_preserved(data: object) -> Iterator[None]:
     """Put back the random generators that a dataset, a loader or their transforms own."""
     with ExitStack() as stack:
-        for part in _parts(data):
+        for part in parts_of(data):
             if issubclass(kind := type(part), torch.Generator):
                 stack.callback(part.set_state, part.get_state())
             elif issubclass(kind, np.random.RandomState):
@@ -60,7 +60,7 @@ def generators_preserved(data: object) -> Iterator[None]:
         yield
 
 
-def _parts(root: object) -> list[Any]:
+def parts_of(root: object) -> list[Any]:
     """List `root` and the objects that it holds, the nearest first."""
     found, seen = [root], {id(root)}
     for value in islice(found, _MAX_OBJECTS):

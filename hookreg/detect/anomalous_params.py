@@ -67,8 +67,10 @@ class AnomalousParams(Hook):
         self._trainable_count = -1
 
     def on_backward(self, task: Task) -> None:
-        parameters = task.trained_parameters
-        needs_gradient = [p.requires_grad for _, p in parameters if p.grad is None]
+        parameters, idle = task.trained_parameters, task.run_state.optimization.idle
+        needs_gradient = [
+            p.requires_grad for _, p in parameters if p.grad is None and p not in idle
+        ]
         count = len(parameters) - needs_gradient.count(False)
         has_changed = count != self._trainable_count  # as when a hook thaws a layer
         if not (has_changed or task.unused_here or True in needs_gradient):
@@ -83,7 +85,8 @@ class AnomalousParams(Hook):
         if not any(batch.weight for batch in task.step_batches):  # this rank is out of data
             return
         # With other ranks, a parameter that is unused here may have their gradient.
-        unused = tuple(task.unused_here or (n for n, p in trainable.items() if p.grad is None))
+        without = (n for n, p in trainable.items() if p.grad is None and p not in idle)
+        unused = tuple(task.unused_here or without)
         if unused and unused not in self.unused_sets and len(self.unused_sets) < MAX_SETS:
             self.unused_sets.add(unused)
             self._report_unused(task, {name: trainable[name] for name in unused})

@@ -117,6 +117,7 @@ class CheckNan(Hook):
         self._finite_state = FiniteStateCheck(task) if self.check_weights else None
         # On a GPU, a NaN makes BCELoss hit a device assert, which leaves CUDA unusable.
         self._loss_may_assert: bool | None = None
+        self._alarms = Alarms(task.readings)
         self._is_sharded = task.services.is_model_sharded()
         task.run_state.from_hooks.deferred_checks.append(lambda: self._check(task))
 
@@ -160,6 +161,13 @@ class CheckNan(Hook):
         elif self._loss_may_assert is None and batch.loss_with_graph is not None:
             operations = set(map(operation, graph_nodes(batch.loss_with_graph)))
             self._loss_may_assert = "BinaryCrossEntropy" in operations if operations else None
+
+    def see_changed_loss(self, task: Task) -> None:
+        batch = task.last_batch
+        if batch.weight and batch.numbers is not None:
+            self._alarms.watch_loss(batch.numbers, batch.loss_parts)
+        if not (self._is_sharded or (task.readings.are_deferred and task.train)):
+            self._check(task)
 
     def on_backward(self, task: Task) -> None:
         if task.last_batch.has_own_backward:

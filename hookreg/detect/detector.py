@@ -26,7 +26,7 @@ class Detector(Hook):
 
     stage = Stage.CHECK
     primary_only = True  # so that a job says each thing once
-    only_reads = True
+    only_reads = follows_one_loss = True
     first_look = 0  # an iteration
 
     def __init__(self) -> None:

@@ -51,6 +51,7 @@ class DominantParams(Hook):
     """
 
     stage = Stage.CHECK
+    follows_one_loss = True
     needs = ("grad_norms",)
     after = ("check_nan", "loss_scale")
     config_switch = Switch("OPTIMIZER.show_dominant_parameters", default=True)

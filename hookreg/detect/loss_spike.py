@@ -33,6 +33,7 @@ class LossSpike(Hook):
     """
 
     stage = Stage.CHECK
+    follows_one_loss = True
     after = ("check_nan", "loss_scale")
 
     def __init__(

@@ -32,7 +32,7 @@ _NO_FLAGS = Flags()
 # They decide when ranks sync. The others, such as the batch size, may differ between ranks.
 _SHARED_KEYS = {
     *("SEED_VALUE", "TEST_ONLY", "TEST_EVERY_NUM_EPOCH", "TEST_EVERY_NUM_ITERS"),
-    *("num_epochs", "max_iterations", "accumulate_steps", "uneven_inputs"),
+    *("num_epochs", "max_iterations", "accumulate_steps", "uneven_inputs", "SANITY_CHECK"),
 }
 
 

@@ -189,7 +189,8 @@ class ManagedDataParallel(DataParallel):
 
     def _without_gradient(self, parameters: Sequence[nn.Parameter]) -> tuple[str, ...]:
         unused = {p for p in parameters if p.grad is None and p.requires_grad}
-        unused -= self.task.run_state.optimization.replaced
+        optimization = self.task.run_state.optimization
+        unused -= optimization.replaced | optimization.idle
         return tuple(n for n, p in self.task.trained_parameters if p in unused) if unused else ()
 
     def drop_out(self, flags: Flags, seconds: float) -> list[Flags] | None:

@@ -49,7 +49,7 @@ class Sharded(ManagedDataParallel):
         self._averaged_over, self.step_weight = task.dist.total(1), None
         self._units = FsdpUnit.all_of(task.base_model)
         self._turns = Turns(self, self._units)
-        self._routes: dict[bool, list[Collective]] = {}  # by whether it trains
+        self._routes: dict[object, list[Collective]] = {}  # by `_kind_of_pass`
         self._route_varies = False
         self._slow_steps = 0  # in a row, of this rank
         self._walk: Walk | None = None
@@ -100,7 +100,11 @@ class Sharded(ManagedDataParallel):
         self._batches_begun = 1 + next(
             n for n, x in enumerate(step.batches) if x is step.last_batch
         )
-        self._walk = Walk(self._routes.get(self.task.train), [])
+        self._walk = Walk(self._routes.get(self._kind_of_pass), [])
+
+    @property
+    def _kind_of_pass(self) -> tuple[bool, str | None]:
+        return self.task.train, self.task.optimizer_name
 
     def _before_collective(
         self, unit: FsdpUnit, gathers: bool, output: Tensor, given: Tensor, group: Any
@@ -117,7 +121,7 @@ class Sharded(ManagedDataParallel):
         self._pass(None)
         walk, self._walk = self._walk, None
         if walk is not None and not self._route_varies:
-            self._routes[self.task.train] = walk.done
+            self._routes[self._kind_of_pass] = walk.done
 
     def _pass(self, collective: Collective | None) -> None:
         """Check and record the next collective. None stands for the end of the batch."""
@@ -176,7 +180,7 @@ class Sharded(ManagedDataParallel):
         self._routes.clear()
 
     def _play_rest_of_step(self) -> None:
-        step, route = self.task.run_state.step, self._routes.get(self.task.train, [])
+        step, route = self.task.run_state.step, self._routes.get(self._kind_of_pass, [])
         rest = self._walk.rest() if self._walk is not None else []
         batches = len(step.batches) if step.is_open else self._batches_expected
         for collective in rest + route * (batches - self._batches_begun):
@@ -240,11 +244,11 @@ class Sharded(ManagedDataParallel):
         self._batches_begun = 0
         flags = self.take_flags()
         if step.weight and not step.vetoes:
-            named = self.task.trained_parameters
+            named, idle = self.task.trained_parameters, self.task.run_state.optimization.idle
             unused = (
                 n
                 for n, p in named
-                if p not in self._used and p.requires_grad and shards.is_shard(p)
+                if p not in self._used and p not in idle and p.requires_grad and shards.is_shard(p)
             )
             flags.unused = tuple(unused)
         self._send_with_gradients(step, flags)

@@ -37,7 +37,8 @@ def repeated_if_it_modifies(hook: Hook, handler: Handler) -> Handler:
 def _results(task: Task) -> dict[str, Tensor]:
     gradients = {name: parameter.grad for name, parameter in task.trained_parameters}
     batch = task.last_batch
-    return dict(named_tensors([batch.model_output, batch.loss_with_graph, gradients]))
+    losses = batch.loss_with_graph, batch.added_losses
+    return dict(named_tensors([batch.model_output, losses, gradients]))
 
 
 def _same(first: Tensor, second: Tensor) -> bool:

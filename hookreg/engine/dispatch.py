@@ -5,7 +5,8 @@ from __future__ import annotations
 import copy
 import math
 import traceback
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -18,11 +19,14 @@ from hookreg.core.errors import first_line
 from hookreg.core.hook import EVENTS, Hook, Stage, handles
 from hookreg.core.ordering import order_hooks
 from hookreg.core.task import Task
-from hookreg.engine import closure
+from hookreg.engine import alternation, closure
 
 _MODIFY = Stage.MODIFY  # looking up an enum's member takes longer than many a hook
 TURNED_OFF = "is turned off for this run, because it raised"
-_STEP_EVENTS = ("on_forward", "on_loss_and_meter", "on_backward", "on_update", "on_step")
+_STEP_EVENTS = (
+    *("on_batch_start", "on_forward", "on_loss_and_meter"),
+    *("on_backward", "on_update", "on_step"),
+)
 
 
 class Dispatcher:
@@ -40,7 +44,7 @@ class Dispatcher:
                 (hook, self._handler(hook, event), f"the hook {hook.name}, {event}")
                 for hook in self.handling(event)
             ]
-            for event in (*EVENTS, "see_batch", "see_trace")
+            for event in (*EVENTS, "see_batch", "see_trace", "see_changed_loss")
         }
         self.next_change = math.inf  # the iteration at which `apply_pauses` has work to do
         self.unpause_all()
@@ -51,11 +55,14 @@ class Dispatcher:
     def _handler(self, hook: Hook, event: str) -> Any:
         is_active = self.task.rank == 0 or not hook.primary_only
         handler = getattr(hook if is_active else Hook(), event)
+        optimization = self.task.run_state.optimization
         if hook.only_reads:
-            return partial(self.attempt, hook, handler)
-        if event in closure.EVENTS and self.task.run_state.optimization.needs_closure:
-            return closure.repeated_if_it_modifies(hook, handler)
-        return handler
+            handler = partial(self.attempt, hook, handler)
+        elif event in closure.EVENTS and optimization.needs_closure:
+            handler = closure.repeated_if_it_modifies(hook, handler)
+        return (
+            alternation.in_own_turns(hook, event, handler) if optimization.alternates else handler
+        )
 
     def attempt(self, hook: Hook, check: Callable[..., object], *arguments: object) -> None:
         """Run a check without gradients or autocast. If it raises, turn its hook off."""
@@ -81,11 +88,20 @@ class Dispatcher:
     def handling(self, event: str) -> list[Hook]:
         return [hook for hook in self.plan if handles(hook, event)]
 
+    @contextmanager
+    def muted(self) -> Iterator[None]:
+        """Fire no event of a step inside the block."""
+        self._handlers.update({event: [] for event in (*_STEP_EVENTS, "see_batch")})
+        try:
+            yield
+        finally:
+            self.unpause_all()
+
     def pause(self, hook: Hook, until: float) -> None:
         self._paused[id(hook)], self.next_change = until, 0
 
     def unpause_all(self) -> None:
-        self._handlers = dict(self._all_handlers)
+        self._handlers: dict[str, list[tuple[Hook, Any, str]]] = dict(self._all_handlers)
         self._paused: dict[int, float] = {}  # by id, since a hook that is a dataclass has no hash
         self.next_change = math.inf
 

@@ -8,6 +8,7 @@ start
 finish, or fail
 
 A host that leaves the work to hookreg calls `backward`, and `update` for the pair in brackets.
+Where optimizers alternate, it runs the batches and `update` again for as long as `next_turn` says.
 """
 
 from __future__ import annotations
@@ -24,7 +25,7 @@ from hookreg._internal import devices
 from hookreg._internal.buffers import BufferSnapshot
 from hookreg._internal.files import on_failed_write, optional_write
 from hookreg._internal.log import log
-from hookreg._internal.optimizer_list import closure_error
+from hookreg._internal.optimizer_list import Alternating, closure_error
 from hookreg._internal.rng import RandomState, set_state
 from hookreg._internal.signals import SignalWatch, exit_for
 from hookreg._internal.structure import Structure, watching_registrations
@@ -44,6 +45,7 @@ from hookreg.core.task import Task
 from hookreg.core.timeline import DATA, Timeline
 from hookreg.data.feed import BatchSource
 from hookreg.engine import logs
+from hookreg.engine.alternation import Alternation
 from hookreg.engine.control import Control
 from hookreg.engine.dispatch import Dispatcher
 from hookreg.engine.host import Host
@@ -90,6 +92,8 @@ class Engine:
             raise closure_error(task.optimizer)
         parallelism.check_same_plan(self.hooks.plan)
         self.buffers = BufferSnapshot(max_bytes=host.snapshot_bytes(task))
+        optimizer = task.optimizer
+        self._turns = Alternation(task, optimizer) if isinstance(optimizer, Alternating) else None
         self._structure = Structure(*task.root_modules())
         self._survey_model()
         self._save_config: SaveConfig | None = save_config
@@ -257,7 +261,7 @@ class Engine:
         if save_first:
             self.save_if_unsaved()
             self.checkpointer.wait()
-        self._fire("on_end")
+        self.fire("on_end")
         self.save_if_unsaved()
         lost = self._folder.lost if self._has_lost_folder else None
         for problem in filter(None, self.parallelism.gather(lost)):
@@ -299,7 +303,8 @@ class Engine:
             with suppress(RuntimeError):  # a device that has failed takes no random state
                 self.state.phase.leave_eval(self.task.device)
 
-    def _fire(self, event: str) -> None:
+    def fire(self, event: str) -> None:
+        """Call the hooks of an event, and raise if one has stopped the run."""
         self.hooks.fire(event)
         if self.control.abort:
             raise TrainingAborted(self.control.abort)
@@ -343,11 +348,13 @@ class Engine:
         self.parallelism.reshard()
         self.task.list_parameters()
         self.buffers.follow(*self.task.root_modules())
+        if self._turns is not None:
+            self._turns.buffers.follow(*self.task.root_modules())
 
     def _fire_between_phases(self, event: str) -> None:
         if any(hook.reads_checkpoints for hook in self.hooks.handling(event)):
             self.checkpointer.wait()
-        self._fire(event)
+        self.fire(event)
         self.parallelism.reshard()  # a hook may have run the model
 
     def end_phase(self, *, can_save: bool = True) -> None:
@@ -418,6 +425,18 @@ class Engine:
                 self.parallelism.wrap_model()
             self.optimization.begin_step(progress, step.events)
             step.expected_weight = self.parallelism.expected_weight(weight)
+        if self._turns is not None:
+            self._turns.begin_step(step)
+
+    def next_turn(self) -> bool:
+        """Open the record of the next optimizer's turn. Return False if the step is over."""
+        if self._turns is None or (step := self._turns.next_turn()) is None:
+            return False
+        self.state.step = step
+        if self.progress.train:
+            step.expected_weight = self.parallelism.expected_weight(step.weight)
+            self.buffers.take()
+        return True
 
     def _open_step(self, batches: list[BatchRecord], random: RandomState | None) -> StepRecord:
         state, previous = self.state, self.state.step
@@ -441,7 +460,7 @@ class Engine:
     def after_forward(self, batch: BatchRecord) -> None:
         """Fire `on_forward` for one of the step's batches, which has its model's output."""
         self.state.step.last_batch = batch
-        self._fire("on_forward")
+        self.fire("on_forward")
         self.state.sections.enter("loss")
 
     def before_backward(self, loss: Tensor | None, divided_by: int = 1) -> Tensor | None:
@@ -451,7 +470,8 @@ class Engine:
         if loss is not None:
             mean = loss if divided_by == 1 else loss * divided_by
             step.record_loss(mean)
-        if (meters := self.state.phase.own_meters) and not (batch.is_filler or step.vetoes):
+        meters = self.state.phase.own_meters
+        if meters and step.is_leading and not (batch.is_filler or step.vetoes):
             sections.enter("meters")
             task.update_meters(meters, batch.model_output, batch.target)
         sections.enter(OTHER)
@@ -461,9 +481,13 @@ class Engine:
         if (changed := self._offer_loss(batch, mean)) is not None:
             loss = changed if divided_by == 1 else changed / divided_by
             batch.loss = changed if batch.loss is recorded else batch.loss
+        if self._turns is not None and batch.loss is not None:
+            batch.loss_parts[f"loss.{task.optimizer_name}"] = batch.loss.detach()
         is_replaced = batch.loss is not recorded or len(batch.loss_parts) != parts
         if (is_replaced or self.hooks.may_modify_loss) and batch.loss is not None:
             step.record_loss(batch.loss)  # a hook may have changed what is to be logged
+        if changed is not None:
+            self.fire("see_changed_loss")
         return loss
 
     def _offer_loss(self, batch: BatchRecord, loss: Tensor | None) -> Tensor | None:
@@ -472,10 +496,17 @@ class Engine:
         try:
             if batch.trace is not None and not batch.is_filler:
                 self.hooks.fire("see_trace", batch)
-            self._fire("on_loss_and_meter")
-            result = batch.loss_with_graph
+            self.fire("on_loss_and_meter")
+            result, terms = batch.loss_with_graph, batch.added_losses
         finally:
-            batch.loss_with_graph = None
+            batch.loss_with_graph = batch.added_losses = None
+        if terms and isinstance(result, Tensor):
+            if clashes := terms.keys() & batch.loss_parts.keys():
+                raise ConfigError(
+                    f"The loss has a term {min(clashes)}. Give add_loss another name."
+                )
+            batch.loss_parts = batch.loss_parts | {name: x.detach() for name, x in terms.items()}
+            result = sum(terms.values(), result)
         if result is loss and (loss is None or loss.grad_fn is node):
             return None
         if not isinstance(result, Tensor) or result.numel() != 1:
@@ -533,6 +564,8 @@ class Engine:
             self.optimization.read_rates()
             if not self.state.history.updates:
                 self.state.history.note_weights(self.optimization.parameters)
+            if self._turns is not None:
+                self._turns.before_update()
             self.state.sections.enter("optimizer")
         elif step.vetoes:
             self._undo(step)
@@ -543,13 +576,21 @@ class Engine:
     def after_update(self, commits: bool) -> None:
         """Close the step: fire `on_update`, step the schedulers, and advance the counters."""
         state, step, train = self.state, self.state.step, self.progress.train
+        if commits and step.turns_left:
+            if step.is_updating:
+                self.hooks.fire("on_update")
+            return
+        whole = self._turns.whole_step() if self._turns is not None and commits else step
         if step.is_updating:
             groups = [] if self.optimization.stands_in_for else self.task.optimizer.param_groups
-            state.history.add(step, self.progress.iteration, groups)
+            state.history.add(whole, self.progress.iteration, groups)
             self.hooks.fire("on_update")
-            self.optimization.after_update(self.progress, step.events)
+            self.optimization.after_update(self.progress, whole.events)
         elif train and not (step.vetoes or step.weight):
             state.history.unlabelled += 1
+        if self._turns is not None:
+            self._turns.end_step()
+            state.step = step = whole
         if commits:
             state.phase.add(step)
         state.sections.enter(OTHER)
@@ -571,6 +612,8 @@ class Engine:
             self.control.accept([incident.placed(self.task) for incident in incidents])
         if is_dropped or not weight:
             return False
+        for parameter in self.optimization.idle:
+            parameter.grad = None
         if not step.vetoes:
             self.optimization.unscale(step.expected_weight / weight)
             self.state.sections.enter(OTHER)
@@ -614,7 +657,7 @@ class Engine:
         step.accumulating = step.is_open
         if is_new and not step.last_batch.is_filler:
             self.hooks.fire("see_batch", step.last_batch)
-        self._fire("on_step")
+        self.fire("on_step")
         if step.accumulating:
             step.last_batch.model_output = None  # or a step would hold all its outputs at once
             self.state.sections.enter("data")
@@ -651,6 +694,8 @@ class Engine:
             self.optimization.zero_grad()
         elif self.buffers.change_in_eval_mode:
             self.buffers.restore()
+        if self._turns is not None:
+            self._turns.undo()
 
 
 class _Running:

@@ -17,13 +17,13 @@ from hookreg._internal.signals import SignalWatch
 from hookreg._internal.trees import map_tensors, own_copy
 from hookreg.core.records import BatchRecord
 from hookreg.core.sections import OTHER
-from hookreg.core.settings import HooksConfig, OptimizerConfig
+from hookreg.core.settings import HooksConfig, OptimizerConfig, RunConfig
 from hookreg.core.trace import TRACED_PASSES, Tracer
 from hookreg.data.bad_samples import BadSamples
 from hookreg.data.batch_size import loader_sizes
 from hookreg.data.feed import BatchSource
 from hookreg.data.loader_records import record_of_split
-from hookreg.data.preparing import prepare_batch
+from hookreg.data.preparing import change_batch, prepare_batch
 from hookreg.data.transfer import start_copy
 from hookreg.data.weighing import compute_weighed_loss
 from hookreg.distributed.ddp import DdpConfig
@@ -31,6 +31,7 @@ from hookreg.distributed.flags import LoaderFailed
 from hookreg.engine.engine import Engine, Rollback
 from hookreg.engine.norm_statistics import NormStatistics
 from hookreg.engine.plan import Plan
+from hookreg.engine.sanity_check import check_sanity
 
 
 class Runner:
@@ -44,6 +45,8 @@ class Runner:
         self.plan = Plan(engine.task, feeds["train"], engine.parallelism)
         self._step_size = engine.task.settings[OptimizerConfig].accumulate_steps
         self._evaluate = self._forward if engine.optimization.needs_closure else None
+        has_changers = engine.hooks.handling("on_batch_start")
+        self._start_batch = partial(engine.fire, "on_batch_start") if has_changers else None
         self._sizer, self._loader_size = engine.state.sizer, loader_sizes(None)
         self._copies_aside = devices.has_streams(engine.task.device)
         self._spares_loss = engine.task.readings.are_deferred
@@ -63,6 +66,13 @@ class Runner:
         engine.progress.max_iteration = self.plan.count_iterations()
         engine.parallelism.wrap_model()
         engine.start(trains=self.plan.has_steps_left())
+        settings = self.task.settings
+        if (
+            settings[RunConfig].SANITY_CHECK
+            and engine.progress.is_new_run
+            and not settings.test_only
+        ):
+            check_sanity(engine, self.feeds, self._try_batch)
         while self.task.in_phase or self._begin_phase():
             try:
                 self._run_phase(self.feeds[engine.progress.split])
@@ -78,6 +88,21 @@ class Runner:
         if self.plan.final:
             self._run_final_test()
         engine.finish(save_first=True)
+
+    def _try_batch(self, feed: BatchSource, runs_model: bool) -> None:
+        """Read the first batch of an evaluated set, and evaluate it if `runs_model`."""
+        engine, task = self.engine, self.task
+        self._loader_size = loader_sizes(getattr(feed, "loader", None))
+        batches = self._fetch(feed, rng.torch_state(task.device), is_trial=True)
+        for batch in batches if runs_model else ():
+            engine.before_forward()
+            engine.add_batches(batches, batch.weight)
+            batch.on_host = batch.sample
+            batch.sample = map_tensors(torch.clone, batch.sample)  # the model may write to it
+            prepare_batch(task, batch)
+            batch.inputs, batch.random = batch.sample, rng.torch_state(task.device)
+            engine.before_backward(self._forward(batch))
+            engine.state.step.is_open = False
 
     def _run_final_test(self) -> None:
         with self.engine.testing_best():
@@ -126,16 +151,32 @@ class Runner:
             engine.state.step.last_batch, batch.on_host = batch, batch.sample
             self._statistics.note(batch)
             prepare_batch(task, batch)
-            batch.inputs, batch.random = batch.sample, rng.torch_state(task.device)
-            loss = engine.before_backward(self._traced_forward(batch))
-            # Even in a vetoed step, other ranks wait for gradients.
-            is_needed = not engine.state.step.vetoes or engine.parallelism.is_distributed
-            if loss is not None and task.train and is_needed:
-                engine.backward(loss)
+            if self._start_batch is not None:
+                change_batch(task, batch, self._start_batch)
+            self._run_batch(batch)
             if batch is batches[-1]:
                 engine.update(evaluate=self._evaluate)
+                while engine.next_turn():
+                    self._run_turn()
                 feed.advance(batches)
             engine.end_batch()
+
+    def _run_turn(self) -> None:
+        """Run the step's batches again, and update, for the next of several optimizers."""
+        for batch in self.task.step_batches:
+            self.task.last_batch.model_output = None  # or a turn would hold all its outputs
+            self._run_batch(batch)
+        self.engine.update()
+
+    def _run_batch(self, batch: BatchRecord) -> None:
+        engine, task, step = self.engine, self.task, self.engine.state.step
+        batch.inputs, batch.random = batch.sample, rng.torch_state(task.device)
+        loss = self._traced_forward(batch) if step.is_leading else self._forward(batch)
+        loss = engine.before_backward(loss)
+        # Even in a vetoed step, other ranks wait for gradients.
+        is_needed = not step.vetoes or engine.parallelism.is_distributed
+        if loss is not None and task.train and is_needed:
+            engine.backward(loss)
 
     def _traced_forward(self, batch: BatchRecord) -> Any:
         """Return `_forward`'s loss, with a trace of a few passes and of the first evaluation."""
@@ -194,7 +235,9 @@ class Runner:
             return self.control.signal is not None or self.control.abort is not None
         return self.signals.received is not None or self.control.stop_incident() is not None
 
-    def _fetch(self, feed: BatchSource, random: rng.RandomState) -> list[BatchRecord]:
+    def _fetch(
+        self, feed: BatchSource, random: rng.RandomState, *, is_trial: bool = False
+    ) -> list[BatchRecord]:
         """Fetch all of a step's batches at once, so that their total weight is known."""
         task = self.task
         try:
@@ -202,7 +245,7 @@ class Runner:
             for number, batch in enumerate(batches, feed.position):
                 batch.loader, batch.split = self._loaders[task.split], task.split
                 batch.epoch, batch.number = task.epoch, number
-                if batch.unreadable:
+                if batch.unreadable and not is_trial:
                     self._bad_samples.check(batch, feed)
                 known = self._loader_size(number) if batch.indices is None else len(batch.indices)
                 self._sizer.measure(batch, batch.sample, known or None)

@@ -55,6 +55,7 @@ def write_dump(task: Task, incident: Incident, folder: Path) -> None:
         ],
         "crash": incident.details if incident.kind == "exception" else None,
         "rank": task.dist.place,
+        **({} if task.optimizer_name is None else {"optimizer_name": task.optimizer_name}),
         "loss": plain_state_dict(loss) if isinstance(loss, nn.Module) else {},
         "unsaved_buffers": {n: b for n, b in named_buffers(model).items() if n not in weights},
         "training": {name: module.training for name, module in named_modules(model).items()},
@@ -155,6 +156,8 @@ def load_dump(task: Task, dump: dict[str, Any]) -> None:
         parameter.requires_grad_(name not in dump["frozen"])
         parameter.grad = None
     task.run_state.progress.load_state_dict(dump["position"])
+    if "optimizer_name" in dump:
+        task.optimizer_name = dump["optimizer_name"]
     task.loss_scale, task.dist = dump["position"]["loss_scale"], Alone(*dump["rank"])
     task.run_state.step = StepRecord(
         task.readings, [BatchRecord(**batch) for batch in dump["batches"]]

@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 from collections import deque
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from typing import Any
 
@@ -74,25 +74,53 @@ class _Contained(TorchDispatchMode):
             parameter.data = data
 
 
-@contextmanager
-def attributes_preserved(task: Task) -> Iterator[None]:
+def attributes_preserved(task: Task) -> AbstractContextManager[None]:
     """Restore modules' plain attributes after the block: counters, caches and generators."""
-    originals = {
-        module: dict(vars(module)) for root in task.root_modules() for module in root.modules()
-    }
+    return restoring_attributes(module for root in task.root_modules() for module in root.modules())
+
+
+@contextmanager
+def restoring_attributes(objects: Iterable[object]) -> Iterator[None]:
+    """Give objects their attributes back after the block, and copies of containers inside it."""
+    originals = [(vars(each), dict(vars(each))) for each in objects if hasattr(each, "__dict__")]
     generators = {}
-    for module, attributes in originals.items():
+    for now, attributes in originals:
         for name in attributes.keys() - MODULE_INTERNALS:
             value = attributes[name]
             if isinstance(value, torch.Generator):
                 generators[value] = value.get_state()
             elif isinstance(value, list | dict | set | deque):
-                vars(module)[name] = copy.copy(value)
+                now[name] = copy.copy(value)
     try:
         yield
     finally:
-        for module, attributes in originals.items():
-            vars(module).clear()
-            vars(module).update(attributes)
+        for now, attributes in reversed(originals):
+            now.clear()
+            now.update(attributes)
         for generator, state in generators.items():
             generator.set_state(state)
+
+
+@contextmanager
+def state_preserved(task: Task) -> Iterator[None]:
+    """Restore weights, gradients, buffers, module modes and attributes, and RNG state on exit."""
+    roots = task.root_modules()
+    parameters = {p for root in roots for p in root.parameters()}
+    parameters.update(p for group in task.optimizer.param_groups for p in group["params"])
+    parameters = {parameter for parameter in parameters if not is_shard(parameter)}
+    before = {p: (p.data, p.data.to("cpu", copy=True), p.grad, p.requires_grad) for p in parameters}
+    buffers = BufferSnapshot(*roots)
+    buffers.take()
+    try:
+        with rng.preserved(task.device), attributes_preserved(task), buffers.swapped_in():
+            for parameter in parameters:
+                parameter.grad = None
+            for module in (module for root in roots for module in root.modules()):
+                for name, value in vars(module).items():
+                    if type(value) is Tensor and not value.requires_grad:  # such as a queue
+                        vars(module)[name] = value.clone()
+            yield
+    finally:
+        for parameter, (data, value, gradient, requires_grad) in before.items():
+            parameter.data = data.copy_(value)
+            parameter.requires_grad_(requires_grad).grad = gradient

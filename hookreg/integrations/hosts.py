@@ -80,7 +80,7 @@ class ScriptHost(Host):
                 f"The hook {hook.name} needs test phases, the data or a rollback, which "
                 f"{self.name} cannot supply. Use hookreg.run for it."
             )
-        for event, why in self.missing_events.items():
+        for event, why in {**_NO_BATCH, **self.missing_events}.items():
             if handles(hook, event) and event not in hook.optional_events:
                 raise ConfigError(
                     f"The hook {hook.name} needs {event}, which {self.name} cannot supply: {why}. "
@@ -123,6 +123,7 @@ def snapshot_bytes(hooks: Any) -> float:
 
 
 _NO_EPOCHS = dict.fromkeys(("on_phase_start", "on_phase_end"), "it does not see your loop's epochs")
+_NO_BATCH = {"on_batch_start": "that loop gives the batch to the model itself"}
 ATTACH = ScriptHost("attach", missing_events=_NO_EPOCHS)
 WATCH = UpdatingHost(
     "watch",

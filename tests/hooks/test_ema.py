@@ -1,4 +1,5 @@
 import copy
+import math
 from pathlib import Path
 
 import pytest
@@ -23,6 +24,7 @@ from torch.utils.data import TensorDataset
 
 import hookreg
 from hookreg.components.meters import Accuracy
+from hookreg.core.task import Traits
 
 HALF = "HOOKS=[ema]", "HOOKS.EMA_MODEL.DECAY=0.5", "HOOKS.EMA_MODEL.WARMUP=0"
 
@@ -200,3 +202,52 @@ def test_a_users_hook_or_file_that_is_older_than_the_built_in_one_keeps_its_name
     cfg = hookreg.compose(["HOOKS=[ema]", "HOOKS.EMA_MODEL.SAVE_EMA_MODEL=true"], config_dir="conf")
     hooks = {hook.name: hook for hook in hookreg.default_hook_generator(cfg)}
     assert hooks["ema"].rate == 0.3 and hooks["hookreg_ema"].decay == 0.9999
+
+
+class Perplexed(hookreg.Task):
+    task_traits = Traits(from_loss={"perplexity": math.exp})
+
+    def compute_loss(self, output, batch):
+        self.losses = [*getattr(self, "losses", ()), output.shape]
+        return super().compute_loss(output, batch)
+
+
+def run_with_loss(*overrides, **parts):
+    parts |= {"model": exact_net(), "train_data": exact_data(24), "test_data": exact_data(10, 1)}
+    return train(*HALF, *overrides, **parts, task_class=Perplexed, meters={})
+
+
+def test_its_loss_and_perplexity_are_measured_in_evaluation_and_can_pick_the_best():
+    task = run_with_loss(
+        "CHECKPOINT.BEST_METRIC=perplexity_ema", "DATA.TEST.BATCHSIZE_PER_REPLICA=4"
+    )
+    inputs, labels = exact_data(10, 1).tensors
+    loss = nn.functional.cross_entropy(task.ema_model(inputs), labels).item()
+    *_, trained, tested = lines("run/metrics.jsonl")
+    assert tested["loss_ema"] == pytest.approx(loss) != tested["loss"]
+    assert tested["perplexity_ema"] == pytest.approx(math.exp(loss))
+    assert "loss_ema" not in trained and Path("run/best.pt").exists()
+    assert len(task.losses) == 2 * (6 + 3)  # the task saw none of the average's
+
+
+def test_its_loss_survives_a_resume_in_the_middle_of_an_evaluation():
+    def save_and_crash(task):
+        if not task.train and task.batches == 1:
+            task.save_checkpoint()
+        elif not task.train:
+            raise Crash
+
+    small = "DATA.TEST.BATCHSIZE_PER_REPLICA=4"
+    run_with_loss(small, folder="whole")
+    with pytest.raises(Crash):
+        run_with_loss(small, hooks=[hook(on_step=save_and_crash)])
+    run_with_loss(small)
+    assert lines("run/metrics.jsonl") == lines("whole/metrics.jsonl")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("strategy", ["none", "full"])
+def test_its_loss_is_the_same_on_two_ranks(strategy):
+    alone = run_with_loss("DATA.TRAIN.BATCHSIZE_PER_REPLICA=8", folder="alone").metrics["loss_ema"]
+    found = on_ranks(2, lambda _: run_with_loss(f"FSDP={strategy}").metrics["loss_ema"])
+    assert found == pytest.approx([alone] * 2)

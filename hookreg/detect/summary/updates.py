@@ -6,6 +6,7 @@ import math
 from collections.abc import Iterator
 from statistics import median
 
+from hookreg._internal.optimizer_list import class_names
 from hookreg.core.task import Task
 from hookreg.detect.summary.wording import owner, percent
 from hookreg.runs.folder.summary import Line
@@ -16,7 +17,7 @@ def update_line(task: Task, began: int, iteration: int) -> Iterator[Line]:
     history, stand_in = task.run_state.history, task.run_state.optimization.stands_in_for
     if not history.updates:
         return
-    name = stand_in or type(task.optimizer).__name__
+    name = stand_in or class_names(task.optimizer)
     # A script's closure is followed call by call.
     is_closure = name == "LBFGS" and task.last_batch.has_own_backward
     text = f"{history.updates:,}{' evaluations' * is_closure} by {name}"

@@ -14,7 +14,7 @@ from torch.optim import Optimizer
 
 from hookreg._internal import optimizer_list, schedulers, shards, torch_internals
 from hookreg._internal.modules import plain_name
-from hookreg._internal.optimizer_list import needs_closure, parameters_of
+from hookreg._internal.optimizer_list import Alternating, needs_closure, parameters_of
 from hookreg.core.errors import ConfigError, suggest
 from hookreg.core.records import Event
 from hookreg.core.settings import OptimizerConfig
@@ -60,12 +60,20 @@ class Optimization:
         self.parameters: NamedParameters = []
         # Parameters that the model has replaced, as under weight_norm, and the optimizer still has.
         self.replaced: set[nn.Parameter] = set()
+        # Where optimizers alternate: the parameters that this turn does not update, and the
+        # optimizers that have no turn in this step.
+        self.idle: set[Tensor] = set()
+        self.resting: list[Optimizer] = []
         self._owned: set[nn.Parameter] = set()
         self._groups_listed = -1
 
     @property
     def needs_closure(self) -> bool:
         return needs_closure(self.optimizer)
+
+    @property
+    def alternates(self) -> bool:
+        return isinstance(self.optimizer, Alternating)
 
     def list_parameters(self, model: nn.Module, loss: object) -> None:
         """Name the model's parameters, the loss's, and any others that the optimizer has."""
@@ -87,6 +95,12 @@ class Optimization:
             for index, group in reversed(list(enumerate(groups)))
             if isinstance(group.get("name"), str) and "lr" in group
         }
+        first = 0
+        for name, each in (
+            self.optimizer.named.items() if isinstance(self.optimizer, Alternating) else ()
+        ):
+            self._named_groups |= {name: first} if "lr" in groups[first] else {}
+            first += len(each.param_groups)
         scales = [group.get("lr_scale", 1) if self.config.pass_model else 1 for group in groups]
         self._main_group = scales.index(max(scales))
 
@@ -144,6 +158,8 @@ class Optimization:
     def after_update(self, progress: Progress, events: list[Event]) -> None:
         """Step the schedulers that count updates, before `progress` has counted this one."""
         for scheduler in () if self.scheduler is None else schedulers.members(self.scheduler):
+            if getattr(scheduler, "optimizer", None) in self.resting:
+                continue
             if schedulers.is_timms(scheduler):
                 scheduler.step_update(progress.updates + 1)
                 events.append(Event("scheduler"))

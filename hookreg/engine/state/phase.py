@@ -71,11 +71,13 @@ class Phase:
             load_meter(self.meters[name], states[name])
 
     def add(self, step: StepRecord) -> None:
+        for turn in step.other_turns:
+            self.add(turn)
         for batch in step.batches:
             if not batch.is_filler:
-                self._samples += batch.size or 0
+                self._samples += (batch.size or 0) * step.is_leading
                 if batch.weight and batch.numbers is not None:
-                    names = ("loss", *batch.loss_parts)
+                    names = ("loss" if step.is_leading else _NO_LOSS, *batch.loss_parts)
                     if self._weighs_samples:
                         self._convert_sums(batch, step.is_summed)
                     entry = step.readings, batch.numbers, names, batch.weight, step.is_summed

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -60,8 +60,9 @@ class Alarms:
             paths, highest = list(found), list(found.values())
         self._watched.append((self._readings.later(highest), _judge_output, paths))
 
-    def watch_loss(self, numbers: Reading) -> None:
-        self._watched.append((numbers, _judge_loss, None))
+    def watch_loss(self, numbers: Reading, terms: Iterable[str] = ()) -> None:
+        """Watch a loss. `terms` names the numbers that follow it."""
+        self._watched.append((numbers, _judge_loss, terms))
 
     def watch_statistics(self) -> None:
         if self._structure.has_changed():
@@ -102,9 +103,11 @@ def _judge_output(highest: Reading, paths: list[str]) -> Incident | None:
     return None
 
 
-def _judge_loss(numbers: Reading, _: None) -> Incident | None:
-    loss = numbers[0]
-    return None if math.isfinite(loss) else Incident("nonfinite_loss", f"the loss is {loss}.")
+def _judge_loss(numbers: Reading, terms: Iterable[str]) -> Incident | None:
+    loss, *values = numbers
+    bad = [name for name, x in zip(terms, values, strict=False) if not math.isfinite(x)]
+    message = f"the loss is {loss}" + f", in {some(bad)}" * bool(bad)
+    return None if math.isfinite(loss) else Incident("nonfinite_loss", f"{message}.")
 
 
 def _judge_statistics(

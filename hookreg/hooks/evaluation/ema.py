@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from typing import Annotated, Any, ClassVar, Literal
 
 import torch
 from pydantic import Field, PositiveInt
-from torch import nn
+from torch import Tensor, nn
 
 from hookreg._internal import rng
+from hookreg._internal.buffers import BufferSnapshot
+from hookreg._internal.losses import split_loss
 from hookreg._internal.shards import is_sharded
 from hookreg._internal.trees import map_tensors, to_device
 from hookreg.checkpoint.weights import plain_state_dict
@@ -20,7 +23,9 @@ from hookreg.core.registry import register_hook
 from hookreg.core.splits import ROLES
 from hookreg.core.task import Task
 from hookreg.data.rereading import SampleBeforeForward
+from hookreg.explain.rewind import restoring_attributes
 from hookreg.hooks.averaged_model import AveragedModel, is_narrow
+from hookreg.hooks.mean_loss import MeanLoss
 from hookreg.hooks.sharded_average import ShardedAverage
 
 Share = Annotated[float, Field(ge=0, le=1)]
@@ -43,6 +48,7 @@ class Ema(Hook):
     stage = Stage.REPORT  # after any hook that changes the weights in `on_update`
     optional_events = ("on_phase_start", "on_phase_end")
     reads_checkpoints = False
+    follows_one_loss = True
     config_switch = (
         Switch(METERS_KEY, default=False),
         Switch("HOOKS.EMA_MODEL.SAVE_EMA_MODEL", default=False),
@@ -72,6 +78,7 @@ class Ema(Hook):
         self._average: AveragedModel | None = None
         self._sharded: ShardedAverage | None = None
         self._meters: dict[str, Any] = {}
+        self._losses: list[MeanLoss] = []
         self._restored: dict[str, Any] = {}
 
     @property
@@ -90,12 +97,28 @@ class Ema(Hook):
         if self._restored:
             self.load_state_dict(self._restored)
         self._meters = copy.deepcopy(task.meters) if self.has_meters else {}
-        if self._meters:
-            self._sample = SampleBeforeForward(task, lambda: bool(self._meters_in_phase(task)))
+        self._losses = self._add_losses(task) if self.has_meters else []
+        if self._meters or self._losses:
+            self._sample = SampleBeforeForward(task, lambda: self._measures(task))
         for name, meter in self._meters.items():
             task.hook_meters[f"{name}_{self.name}"] = meter, self._splits_of(task, name)
         if task.ema_model is None:
             task.ema_model, task.ema_meters = self.model, self._meters
+
+    def _add_losses(self, task: Task) -> list[MeanLoss]:
+        """Add meters for the averaged model's loss in evaluation, and for what follows from it."""
+        traits = task.task_traits
+        if "host" in task.built or self._device != task.device or not traits.evaluates_loss:
+            return []
+        losses = {name: MeanLoss(x) for name, x in {"loss": float, **traits.from_loss}.items()}
+        for name, meter in losses.items():
+            task.hook_meters.setdefault(f"{name}_{self.name}", (meter, ("val", "test")))
+        return list(losses.values())
+
+    def _measures(self, task: Task) -> bool:
+        if task.train and self._sharded is not None:
+            return False
+        return bool(self._meters_in_phase(task) or (self._losses and not task.train))
 
     def _splits_of(self, task: Task, meter: str) -> Sequence[str] | None:
         """Return the splits on which this meter measures the averaged model.
@@ -125,33 +148,42 @@ class Ema(Hook):
     def on_loss_and_meter(self, task: Task) -> None:
         self._follow()  # a lazy layer now has its first values
         batch = task.last_batch
-        meters = self._meters_in_phase(task)
         counts = not (batch.is_filler or task.services.step_is_vetoed())
-        if meters and self._sharded is not None and not task.train:  # all ranks have to run it
-            with self._sharded.swapped_in(), rng.preserved(task.device), task.autocast():
-                output = task.forward(self._sample.take())
-            task.update_meters(meters if counts else {}, output, batch.target)
-        if not (meters and counts) or self._average is None:
+        # All ranks have to run a sharded model.
+        if not (self._measures(task) and (counts or self._sharded is not None)):
             return
-        sample = self._sample.take()
+        sample, loss = self._sample.take(), None
         if self._device != task.device:
             sample = to_device(sample, self._device)
-        if self._average.is_widened:
+        if self._average is not None and self._average.is_widened:
             sample = map_tensors(lambda x: x.float() if is_narrow(x) else x, sample)
-        live = task.model, task.base_model
-        task.model = task.base_model = self._average.model
-        if (buffers := self._average.buffers).change_in_eval_mode:
-            buffers.take()
-        try:
-            with torch.no_grad(), rng.preserved(task.device), task.autocast():
-                output = task.forward(sample)
-        finally:
-            task.model, task.base_model = live
-            if buffers.change_in_eval_mode:
-                buffers.restore()
+        with self._swapped_in(task), torch.no_grad(), rng.preserved(task.device), task.autocast():
+            output = task.forward(sample)
+            if self._losses and not task.train:
+                loss = _loss_without_trace(task, output, sample)
         if self._device != task.device:
             output = to_device(output, task.device)
-        task.update_meters(meters, output, batch.target)
+        if counts and (meters := self._meters_in_phase(task)):
+            task.update_meters(meters, output, batch.target)
+        if counts and batch.weight and loss is not None:
+            for meter in self._losses:
+                meter.update(loss, batch.weight)
+                meter.is_summed = task.run_state.step.is_summed
+
+    @contextmanager
+    def _swapped_in(self, task: Task) -> Iterator[None]:
+        """Make the task run the averaged model inside the block."""
+        with ExitStack() as undo:
+            if self._sharded is not None:
+                undo.enter_context(self._sharded.swapped_in())
+            elif self._average is not None:
+                undo.callback(setattr, task, "model", task.model)
+                undo.callback(setattr, task, "base_model", task.base_model)
+                task.model = task.base_model = self._average.model
+                if (buffers := self._average.buffers).change_in_eval_mode:
+                    buffers.take()
+                    undo.callback(buffers.restore)
+            yield
 
     def on_update(self, task: Task) -> None:
         if task.updates % self.every == 0 and (average := self._sharded or self._average):
@@ -170,3 +202,13 @@ class Ema(Hook):
         self._restored = state if average is None else {}
         if average is not None:
             average.load(state)
+
+
+def _loss_without_trace(task: Task, output: Any, sample: Any) -> Tensor | None:
+    """Return the task's loss of an output, and undo what that does to the loss and the task."""
+    modules = task.loss.modules() if isinstance(task.loss, nn.Module) else ()
+    buffers = BufferSnapshot(task.loss)
+    buffers.take()
+    with buffers.swapped_in(), restoring_attributes([task, *modules]):
+        result = task.compute_loss(output, sample)
+    return None if result is None else split_loss(result)[0]

@@ -27,7 +27,7 @@ class Knn(Hook):
 
     stage = Stage.REPORT
     reads_checkpoints = False
-    needs_runner = True
+    needs_runner = follows_one_loss = True
 
     def __init__(
         self,

@@ -10,6 +10,7 @@ from typing import ClassVar
 from pydantic import PositiveInt
 
 from hookreg.core.hook import Hook, Stage
+from hookreg.core.records import StepRecord
 from hookreg.core.registry import register_hook
 from hookreg.core.task import Task
 
@@ -35,6 +36,7 @@ class StepStats(Hook):
     def __init__(self, every: PositiveInt = 10, rolling_steps: int = -1) -> None:
         self.every = every
         self._recent: deque[float] = deque(maxlen=max(rolling_steps, 0))
+        self._other_turns: dict[object, StepRecord] = {}
         self._steps = 0
         self._seconds = 0.0
 
@@ -48,6 +50,8 @@ class StepStats(Hook):
         if not task.train or task.accumulating:
             return
         self._steps += 1
+        for turn in task.run_state.step.other_turns:  # which may have no turn in a logged step
+            self._other_turns[tuple(turn.last_batch.loss_parts)] = turn
         self._seconds += task.step_seconds
         self._recent.append(task.step_seconds)
         if task.iteration % self.every == 0:
@@ -63,7 +67,10 @@ class StepStats(Hook):
             seconds = sum(self._recent) / len(self._recent)
             eta = None if steps_left is None else max(steps_left, 0) * seconds
             task.log(rolling_step_seconds=seconds, rolling_eta_seconds=eta)
-        task.log(samples_per_second=task.dist.total(samples) / seconds, **_loss_parts(task))
+        task.log(samples_per_second=task.dist.total(samples) / seconds)
+        for step in (task.run_state.step, *self._other_turns.values()):
+            task.log(**_loss_parts(step))
+        self._other_turns.clear()
         traits, rates = task.task_traits, task.run_state.optimization.group_lrs
         more = {f"lr.{name}": rate for name, rate in rates.items()}
         more |= {name: function(task.step_loss) for name, function in traits.from_loss.items()}
@@ -73,12 +80,12 @@ class StepStats(Hook):
         task.log(**{name: value for name, value in more.items() if name not in task.logged})
 
 
-def _loss_parts(task: Task) -> dict[str, float]:
-    batches = [batch for batch in task.step_batches if batch.weight]
-    total_weight = task.run_state.step.divisor(sum(batch.weight for batch in batches))
+def _loss_parts(step: StepRecord) -> dict[str, float]:
+    batches = [batch for batch in step.batches if batch.weight]
+    total_weight = step.divisor(sum(batch.weight for batch in batches))
     parts: dict[str, float] = {}
     for batch in batches:
-        values = task.readings.arrived(batch.numbers or [])[1:]
+        values = step.readings.arrived(batch.numbers or [])[1:]
         for name, value in zip(batch.loss_parts, values, strict=True):
             parts[name] = parts.get(name, 0.0) + value * batch.weight / total_weight
     return parts

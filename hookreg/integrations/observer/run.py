@@ -175,7 +175,7 @@ class ObservedRun:
                 or getattr(loss, "grad_fn", None) is not node
             ):
                 raise ConfigError(
-                    "A hook has changed last_batch.loss_with_graph, but under "
+                    "A hook has called add_loss or changed last_batch.loss_with_graph, but under "
                     f"{engine.host.name} the backward pass is the loop's. Add the term in your "
                     "own loss."
                 )

@@ -32,8 +32,9 @@ from hookreg.engine.host import Host
 from hookreg.engine.loop import Runner
 from hookreg.engine.train_mode import set_train_mode
 from hookreg.explain.rerun import eagerly
+from hookreg.explain.rewind import state_preserved
 from hookreg.runs.check.reading import FirstBatches
-from hookreg.runs.check.scratch import scratch_task, state_preserved
+from hookreg.runs.check.scratch import scratch_task
 
 _FIRST_STEP = "The guards and detectors pass a first step"
 
@@ -83,6 +84,8 @@ def _run_probes(bench: Bench) -> None:
         try:
             if is_broken:
                 raise NotApplicable("the first step has to work first")
+            if bench.task.run_state.optimization.alternates:
+                raise NotApplicable("it takes one loss, and the optimizers alternate")
             incident = probe(bench)
         except NotApplicable as reason:
             _say("not tried", what, str(reason))

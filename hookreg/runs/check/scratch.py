@@ -3,23 +3,17 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from torch import Tensor
-
-from hookreg._internal import optimizer_list, rng, schedulers
-from hookreg._internal.buffers import BufferSnapshot
+from hookreg._internal import optimizer_list, schedulers
 from hookreg.checkpoint.store import CheckpointConfig
 from hookreg.core.collectives import Collectives
 from hookreg.core.splits import Splits
 from hookreg.core.task import Task
 from hookreg.engine.state import RunState
 from hookreg.engine.state.optimization import Optimization
-from hookreg.explain.rewind import attributes_preserved
 
 
 def scratch_task(task: Task, folder: Path) -> Task:
@@ -56,27 +50,3 @@ def _copied_optimization(task: Task) -> Optimization:
     # One step gives a plateau scheduler no metric.
     scheduler = None if schedulers.plateaus(own.scheduler) else copy.deepcopy(own.scheduler, memo)
     return Optimization(own.config, twin, scheduler, own.lr_factor, own.frozen_norms)
-
-
-@contextmanager
-def state_preserved(task: Task) -> Iterator[None]:
-    """Restore weights, gradients, buffers, module modes and attributes, and RNG state on exit."""
-    roots = task.root_modules()
-    parameters = {p for root in roots for p in root.parameters()}
-    parameters.update(p for group in task.optimizer.param_groups for p in group["params"])
-    before = {p: (p.data, p.data.to("cpu", copy=True), p.grad, p.requires_grad) for p in parameters}
-    buffers = BufferSnapshot(*roots)
-    buffers.take()
-    try:
-        with rng.preserved(task.device), attributes_preserved(task), buffers.swapped_in():
-            for parameter in parameters:
-                parameter.grad = None
-            for module in (module for root in roots for module in root.modules()):
-                for name, value in vars(module).items():
-                    if type(value) is Tensor and not value.requires_grad:  # such as a queue
-                        vars(module)[name] = value.clone()
-            yield
-    finally:
-        for parameter, (data, value, gradient, requires_grad) in before.items():
-            parameter.data = data.copy_(value)
-            parameter.requires_grad_(requires_grad).grad = gradient

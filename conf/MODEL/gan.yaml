@@ -1,0 +1,4 @@
+NET:
+  name: gan
+  noise: 32
+  width: 128
