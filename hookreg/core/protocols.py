@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, Protocol
 
@@ -46,6 +46,9 @@ class Services(Protocol):
         """Return whether hookreg may draw on stdout, which is not so in a user's own loop."""
 
     def report(self, incident: Incident) -> None: ...
+
+    def log_line(self, line: Mapping[str, Any]) -> None:
+        """Fire `on_log` with a line as a JSONL file would hold it, but with NaN and inf intact."""
 
     def log_media(self, media: Media) -> None:
         """Pass an image or a text to each hook that has `write_media(task, media)`."""

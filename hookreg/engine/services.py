@@ -5,12 +5,13 @@ from __future__ import annotations
 import copy
 import logging
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
 from hookreg._internal.buffers import BufferSnapshot
+from hookreg._internal.jsonl import jsonable
 from hookreg._internal.media import Media
 from hookreg.checkpoint.checkpointer import Checkpointer
 from hookreg.core.hook import Hook
@@ -54,6 +55,10 @@ class HookServices:
 
     def report(self, incident: Incident) -> None:
         self.control.report(incident)
+
+    def log_line(self, line: Mapping[str, Any]) -> None:
+        values = {name: x if isinstance(x, float) else jsonable(x) for name, x in line.items()}
+        self.dispatcher.fire("on_log", values)
 
     def log_media(self, media: Media) -> None:
         for hook in self.dispatcher.active:

@@ -16,15 +16,17 @@ from hookreg._internal.files import write_file
 from hookreg._internal.jsonl import append_bytes, append_line
 from hookreg._internal.log import log
 from hookreg._internal.media import Media
-from hookreg.core.hook import Hook, Stage
+from hookreg.core.hook import Hook, Stage, handles
 from hookreg.core.records import POSITION_FIELDS
 from hookreg.core.registry import register_hook
 from hookreg.core.task import Task
 
 
-@register_hook("metrics")
-class Metrics(Hook):
-    """Writes phase metrics, logged steps and logged media to JSONL files in the run folder."""
+class LogLines(Hook):
+    """Builds the line of each logged step and of each phase, and passes it to `on_log`.
+
+    It writes no file. A run has it in place of `metrics` if that hook is turned off.
+    """
 
     # After the hooks that log. A line is on disk before the checkpoint that counts on it.
     stage = Stage.SAVE
@@ -32,8 +34,36 @@ class Metrics(Hook):
     before = ("checkpoint",)
     primary_only = True
     optional_events = ("on_phase_start", "on_phase_end")
-    config_switch = True
 
+    def on_step(self, task: Task) -> None:
+        if task.logged and not task.accumulating:
+            step = {"loss": task.step_loss, "lr": task.step_lr} if task.train else {}
+            self._emit(task, "steps.jsonl", task.position | step | task.logged | _marks(task))
+
+    def on_phase_end(self, task: Task) -> None:
+        self._emit(task, "metrics.jsonl", task.metrics | _marks(task))
+
+    def on_end(self, task: Task) -> None:
+        if task.logged:
+            self._emit(task, "steps.jsonl", task.position | task.logged | _marks(task))
+
+    def _emit(self, task: Task, file: str, line: dict[str, Any]) -> None:
+        task.services.log_line(line)
+
+
+def with_log_lines(hooks: list[Hook]) -> list[Hook]:
+    """Add `LogLines` to the hooks if one of them has `on_log` and none would fire that event."""
+    is_fired = any(isinstance(hook, LogLines) for hook in hooks)
+    is_needed = not is_fired and any(handles(hook, "on_log") for hook in hooks)
+    return [*hooks, LogLines()] if is_needed else hooks
+
+
+@register_hook("metrics")
+class Metrics(LogLines):
+    """Writes phase metrics, logged steps and logged media to JSONL files in the run folder."""
+
+    reads_checkpoints = False
+    config_switch = True
     output_files = ("media",)
 
     def __init__(self) -> None:
@@ -93,22 +123,12 @@ class Metrics(Hook):
         while self._media:
             append_line(task.checkpoint_folder / "media.jsonl", self._media.pop(0))
 
-    def on_step(self, task: Task) -> None:
-        if task.logged and not task.accumulating:
-            step = {"loss": task.step_loss, "lr": task.step_lr} if task.train else {}
-            self._write_step(task, step)
-
-    def on_end(self, task: Task) -> None:
-        if task.logged:
-            self._write_step(task, {})
-
-    def _write_step(self, task: Task, step: dict[str, Any]) -> None:
-        line = task.position | step | task.logged | _marks(task)
-        append_line(task.checkpoint_folder / "steps.jsonl", line)
+    def _emit(self, task: Task, file: str, line: dict[str, Any]) -> None:
+        append_line(task.checkpoint_folder / file, line, durable=file == "metrics.jsonl")
+        super()._emit(task, file, line)
 
     def on_phase_end(self, task: Task) -> None:
-        line = task.metrics | _marks(task)
-        append_line(task.checkpoint_folder / "metrics.jsonl", line, durable=True)
+        super().on_phase_end(task)
         results = ", ".join(
             f"{name} {value:.5g}" if isinstance(value, float) else f"{name} {value}"
             for name, value in task.metrics.items()

@@ -21,15 +21,15 @@ from hookreg._internal.media import Media
 from hookreg._internal.shards import is_shard, local
 from hookreg._internal.trees import named_tensors
 from hookreg.core.errors import ConfigError
-from hookreg.core.hook import Hook, Stage, Switch
+from hookreg.core.hook import Switch
 from hookreg.core.incident import Incident
-from hookreg.core.records import POSITION_FIELDS
 from hookreg.core.registry import register_hook
 from hookreg.core.splits import ROLES
 from hookreg.core.task import Task
 from hookreg.data.rereading import SampleBeforeForward
 from hookreg.explain.rerun import fresh_sample, run_forward
 from hookreg.hooks.layer_watch import can_watch_layers, is_leaf, watching_layers
+from hookreg.hooks.trackers import Tracker
 
 if TYPE_CHECKING:
     from torch.utils.tensorboard import SummaryWriter
@@ -46,7 +46,7 @@ _TAGS = {
 
 
 @register_hook("tensorboard")
-class TensorBoard(Hook):
+class TensorBoard(Tracker):
     """Writes scalars, histograms, media and incidents to TensorBoard event files.
 
     Config:
@@ -60,11 +60,7 @@ class TensorBoard(Hook):
             iterations.
     """
 
-    # After the hooks that log, and flushed before the checkpoint that counts on it.
-    stage = Stage.SAVE
     reads_checkpoints = False
-    before = ("checkpoint",)
-    primary_only = True
     optional_events = ("on_phase_start", "on_phase_end")
     output_files = ("tb_logs",)
     _has_activations = True
@@ -143,27 +139,24 @@ class TensorBoard(Hook):
         if self._wants_activations(task):
             self._activations(task)
 
+    def write_scalars(self, task: Task, split: str | None, numbers: Mapping[str, float]) -> None:
+        section = f"{split.title() if split in ROLES else split}_phase" if split else "Training"
+        special = {} if split else _TAGS
+        for name, value in numbers.items():
+            tag, factor = special.get(name, (f"{section}/{name}", 1.0))
+            self._open(task).add_scalar(tag, value * factor, task.iteration)
+        if not split and task.device.type == "cuda":
+            self._gpu_memory(task)
+
     def on_step(self, task: Task) -> None:
-        if not task.train or task.accumulating:
-            return
-        if task.logged or task.iteration % task.config["LOG_FREQUENCY"] == 0:
-            values = {"loss": task.step_loss, "lr": task.step_lr} | task.logged
-            for name, value in _numbers(values).items():
-                tag, factor = _TAGS.get(name, (f"Training/{name}", 1.0))
-                self._open(task).add_scalar(tag, value * factor, task.iteration)
-            if task.device.type == "cuda":
-                self._gpu_memory(task)
-        if self.histograms_every > 0 and task.iteration % self.histograms_every == 0:
+        is_due = self.histograms_every > 0 and task.iteration % self.histograms_every == 0
+        if is_due and task.train and not task.accumulating:
             self._histograms(task, gradients=self.gradients)
 
     def on_phase_end(self, task: Task) -> None:
-        writer, split = self._open(task), task.split
-        title = split.title() if split in ROLES else split
-        for name, value in _numbers(task.metrics).items():
-            writer.add_scalar(f"{title}_phase/{name}", value, task.iteration)
         if task.train:
             self._histograms(task, gradients=self.gradients)
-        writer.flush()
+        self._open(task).flush()
 
     def write_media(self, task: Task, media: Media) -> None:
         writer, tag = self._open(task), _printable(media.name)
@@ -228,11 +221,6 @@ class TensorBoard(Hook):
         if self._writer is not None:
             self._writer.close()
             self._writer = None
-
-
-def _numbers(values: Mapping[str, Any]) -> dict[str, float]:
-    numbers = {name: value for name, value in values.items() if isinstance(value, int | float)}
-    return {name: value for name, value in numbers.items() if name not in POSITION_FIELDS}
 
 
 def _finite(tensors: Iterable[Tensor]) -> Tensor:
