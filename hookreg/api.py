@@ -29,6 +29,7 @@ from hookreg.explain.dump import load_dump, read_dump
 from hookreg.explain.nan.inquiry import explain
 from hookreg.explain.nan.wording import to_incident
 from hookreg.explain.rewind import rewound
+from hookreg.hooks.reporting.metrics import with_log_lines
 
 
 def run(task: Task, hooks: Iterable[Hook] = ()) -> dict[str, Any]:
@@ -40,7 +41,7 @@ def run(task: Task, hooks: Iterable[Hook] = ()) -> dict[str, Any]:
     if set(map(id, plan)) - set(map(id, task.configured_hooks)):
         task.built["given"] = sorted({*task.built["given"], "hooks"})
     record_overrides(task)
-    launch(task, plan, save_config)
+    launch(task, with_log_lines(plan), save_config)
     return dict(task.run_state.result)
 
 

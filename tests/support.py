@@ -147,7 +147,7 @@ def recorder(events, read=lambda task: None):
     def note(event):
         return lambda task, *_: events.append((event, read(task)))
 
-    return hook("recorder", **{event: note(event) for event in EVENTS})
+    return hook("recorder", **{event: note(event) for event in EVENTS if event != "on_log"})
 
 
 class Crash(Exception):

@@ -56,6 +56,8 @@ class Dispatcher:
         is_active = self.task.rank == 0 or not hook.primary_only
         handler = getattr(hook if is_active else Hook(), event)
         optimization = self.task.run_state.optimization
+        if event == "on_log":
+            handler = partial(_with_own_copy, handler)
         if hook.only_reads:
             handler = partial(self.attempt, hook, handler)
         elif event in closure.EVENTS and optimization.needs_closure:
@@ -216,3 +218,7 @@ class Dispatcher:
     def _note(self, hook: Hook, method: str) -> str:
         place = f"iteration {self.task.iteration}, rank {self.task.rank}"
         return f"In the hook {hook.name}, {method}, at {place}."
+
+
+def _with_own_copy(handler: Callable[[Task, Any], None], task: Task, values: Any) -> None:
+    handler(task, copy.deepcopy(values))

@@ -36,6 +36,7 @@ from hookreg.core.splits import Splits
 from hookreg.distributed.group import default_collectives, is_distributed
 from hookreg.engine.state import RunState
 from hookreg.explain.hosted import HOSTED_TASKS, HostedTask
+from hookreg.hooks.reporting.metrics import with_log_lines
 from hookreg.integrations.hosts import ScriptHost
 
 
@@ -137,7 +138,7 @@ def hosted_task(
         ],
     )
     task.run_state.progress.max_iteration = config[OptimizerConfig].max_iterations
-    return task, with_passed(configured, hooks, config.tree["HOOKS"])
+    return task, with_log_lines(with_passed(configured, hooks, config.tree["HOOKS"]))
 
 
 def _keys_of_the_loop(config: Config, host: ScriptHost) -> list[str]:

@@ -142,8 +142,8 @@ def test_changing_the_optimizer_changes_nothing_else():
 def test_every_shipped_option_is_valid(path):
     group = path.parent.relative_to(CONF).as_posix()
     needed = ["OPTIMIZER.lr_schedule.milestones=[1]"] if path.stem == "multistep" else []
-    if path.stem == "wandb":  # the light environment has no client
-        needed = ["+HOOKS.wandb.enabled=false"]
+    if path.stem in ("mlflow", "wandb"):  # the light environment has no client
+        needed = [f"+HOOKS.{path.stem}.enabled=false"]
     assert hookreg.default_hook_generator(hookreg.compose([f"{group}={path.stem}", *needed]))
 
 
