@@ -1,6 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 ECOSYSTEM := .venv-ecosystem
+SERVERS := .servers
 READY := .venv/.installed
 
 .PHONY: run test test-slow test-gpu test-ecosystem test-sharded test-slurm test-versions lint docs drill soak compat bench bench-ddp
@@ -29,7 +30,7 @@ test-slurm: $(READY)
 test-versions:
 	tests/versions.sh $(ARGS)
 
-test-ecosystem: $(ECOSYSTEM)/.installed
+test-ecosystem: $(ECOSYSTEM)/.installed $(SERVERS)/bin/weed
 	$(ECOSYSTEM)/bin/python -m pytest -n 2 --dist worksteal -m '' $(or $(ARGS),-o norecursedirs='cuda formats stand_in' tests)
 
 lint: $(READY)
@@ -77,3 +78,6 @@ $(ECOSYSTEM)/.installed: pyproject.toml tests/ecosystem/requirements.txt
 	$(ECOSYSTEM)/bin/python -m pip install --quiet --requirement tests/ecosystem/requirements.txt \
 		--editable '.[dev,lightning,wandb]'
 	touch $@
+
+$(SERVERS)/bin/weed:
+	micromamba create --yes --quiet --prefix $(abspath $(SERVERS)) --override-channels --channel conda-forge seaweedfs=4.18

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from hookreg._internal.jsonl import read_lines
-from hookreg.checkpoint.store import FileStore, iteration_of
+from hookreg.checkpoint.store import CheckpointConfig, FileStore, iteration_of
 from hookreg.core.monitor import Monitor, comparable_since, known_metrics
 from hookreg.core.task import Task
 from hookreg.runs.folder.ranking import Criterion, Line, criterion, deciding_lines
@@ -16,11 +16,13 @@ class Best:
     """Tracks a run's best evaluation, and the checkpoint that has its weights.
 
     With a `monitor`, each new best is saved and linked as best.pt. Without one, the run is judged
-    by its first metric, and the best of its checkpoints is spared.
+    by its first metric, and the best of its checkpoints is spared. CHECKPOINT.KEEP_BEST says how
+    many are spared in all.
     """
 
     def __init__(self, task: Task, store: FileStore) -> None:
         self._task, self._store = task, store
+        self._count = task.settings[CheckpointConfig].KEEP_BEST
         self.monitor: Monitor | None = None
         self.iteration: int | None = None  # of best.pt
         self._saved: dict[str, Any] = {}  # the monitor's state in the checkpoint
@@ -40,8 +42,10 @@ class Best:
         """Make best.pt the best by the current metric. All ranks call it on resume or rollback."""
         task, monitor, was = self._task, self.monitor, self.iteration
         if task.rank == 0:
-            self._lines = deciding_lines(read_lines(task.checkpoint_folder / "metrics.jsonl"))
-            self._lines = [line for line in self._lines if line["iteration"] <= task.iteration]
+            lines = read_lines(task.checkpoint_folder / "metrics.jsonl")
+            if task.run_state.splits.deciding != "train":  # even if it is yet to be evaluated
+                lines = [line for line in lines if line.get("phase") != "train"]
+            self._lines = [x for x in deciding_lines(lines) if x["iteration"] <= task.iteration]
         is_outdated = bool(self._saved)
         if monitor is not None:
             monitor.load_state_dict(self._saved or {"best": None})
@@ -64,17 +68,39 @@ class Best:
         monitor = self.monitor
         return monitor is not None and monitor.watches(self._task) and monitor.improved(self._task)
 
+    def is_runner_up(self) -> bool:
+        """Return whether the phase that has just ended is among the best few, by the monitor."""
+        task = self._task
+        if self._count == 1 or self.monitor is None or not self.monitor.watches(task):
+            return False
+        leaders = self._leaders({*self._on_disk(), task.iteration})
+        return bool(task.dist.gather_objects(task.iteration in leaders)[0])
+
     def note(self, line: Line) -> None:
         """Add one evaluation's metrics to those that the best is chosen from."""
         if self._task.rank == 0:
             self._lines.append(line)
 
     def iterations_to_keep(self) -> set[int]:
-        """Return the iterations that outcome.json, best.pt or a table of runs call the best."""
+        """Return the iterations that outcome.json, best.pt or a table of runs call the best.
+
+        The next best are among them, up to CHECKPOINT.KEEP_BEST.
+        """
         kept = {*self._on_disk(), self._task.iteration}
         self._lines = [line for line in self._lines if line["iteration"] in kept]
         lines = (self._best_of(self._criterion(for_sweep=x), kept) for x in (False, True))
-        return {line["iteration"] for line in lines if line} | {self.iteration or -1}
+        best = {line["iteration"] for line in lines if line} | {self.iteration or -1}
+        return best | self._leaders(kept)
+
+    def _leaders(self, iterations: set[int]) -> set[int]:
+        """Return the best CHECKPOINT.KEEP_BEST of these iterations."""
+        monitor, leaders = self.monitor, set[int]()
+        judge = self._criterion(for_sweep=False)
+        if monitor is not None:
+            judge = Criterion(monitor.metric, monitor.mode)
+        while len(leaders) < self._count and (line := self._best_of(judge, iterations - leaders)):
+            leaders.add(line["iteration"])
+        return leaders
 
     def line(self) -> Line | None:
         """Return the best metrics whose weights are on disk."""

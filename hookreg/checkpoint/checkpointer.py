@@ -107,6 +107,13 @@ class Checkpointer:
         is_last = self._hooks.is_firing_last() and self.may_write_in_background
         self.save(best=best, in_background=is_last)
 
+    def save_if_best(self) -> bool:
+        """Save if the phase that has ended is among the best so far, and return whether it is."""
+        is_best = self.best.has_improved()
+        if is_kept := is_best or self.best.is_runner_up():
+            self.save_for_hook(best=is_best)
+        return is_kept
+
     def save(
         self, *, best: bool = False, rewound: bool = False, in_background: bool = False
     ) -> None:

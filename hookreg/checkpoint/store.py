@@ -40,6 +40,9 @@ class CheckpointConfig:
         INIT_FROM: A checkpoint, state dict, `.safetensors` file or run folder to take weights
             from.
         KEEP_LAST: How many checkpoints to keep, beside the best; `null` for all.
+        KEEP_BEST: How many of the best checkpoints to keep.
+        MIRROR: An fsspec URL, such as `s3://bucket/run`. The run is copied there, and a launch
+            with an empty `DIR` resumes from it.
         TRAINABLE_ONLY: Leave frozen parameters out.
     """
 
@@ -47,6 +50,12 @@ class CheckpointConfig:
     INIT_FROM: Path | None = None
     KEEP_LAST: PositiveInt | None = 3
     TRAINABLE_ONLY: bool = False
+    KEEP_BEST: PositiveInt = 1
+    MIRROR: str | None = None
+
+    def __post_init__(self) -> None:
+        if self.MIRROR == "":
+            raise ValueError("MIRROR is empty. Is a shell variable unset?")
 
 
 @dataclass(frozen=True)

@@ -33,8 +33,9 @@ _FOR_THE_RUN = (
 def read_settings(config: Config, *, untrained: bool) -> Settings:
     check_rank_count(config[DistributedConfig])
     folder, init_from = _folder_of_task(config), config[CheckpointConfig].INIT_FROM
+    mirror = None if config[RunConfig].TEST_ONLY else mirror_url(config, folder)
     # A run that is resumed no longer needs the file that it began from.
-    may_resume = folder is not None and (folder / "checkpoints").is_dir()
+    may_resume = bool(mirror) or (folder is not None and (folder / "checkpoints").is_dir())
     if init_from is not None and not init_from.exists() and not may_resume:
         raise ConfigError(f"CHECKPOINT.INIT_FROM: there is no file {init_from}.")
     if config[RunConfig].TEST_ONLY and untrained and init_from is None and not may_resume:
@@ -43,7 +44,7 @@ def read_settings(config: Config, *, untrained: bool) -> Settings:
             "folder that has checkpoints as CHECKPOINT.DIR."
         )
     sections: dict[type, object] = {section: config[section] for section in _FOR_THE_RUN}
-    sections[CheckpointConfig] = replace(config[CheckpointConfig], DIR=folder)
+    sections[CheckpointConfig] = replace(config[CheckpointConfig], DIR=folder, MIRROR=mirror)
     return Settings(sections, default_tree(), config.record)
 
 
@@ -58,6 +59,16 @@ def _folder_of_task(config: Config) -> Path | None:
     # A task that only tests is to find the weights of the latest that trains.
     number = counts["trained"] = counts.get("trained", 0) + (not config[RunConfig].TEST_ONLY)
     return folder / str(number) if number > 1 else folder
+
+
+def mirror_url(config: Config, folder: Path | None) -> str | None:
+    """Return the mirror of the run in `folder`. In a sweep, each run has a subfolder of MIRROR."""
+    url, job_folder = config[CheckpointConfig].MIRROR, run_folder(config)
+    if url is None or not in_sweep():
+        return url
+    # A job's further tasks lie beside its first, because a mirror holds nothing but its run.
+    task = f".{folder.name}" if folder and folder != job_folder else ""
+    return f"{url.rstrip('/')}/{HydraConfig.get().sweep.subdir}{task}"
 
 
 def run_folder(config: Config) -> Path | None:

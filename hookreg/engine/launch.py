@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 
 from hookreg._internal.signals import SignalWatch
+from hookreg.checkpoint.mirror import mirrored
 from hookreg.core.hook import Hook
 from hookreg.core.task import Task
 from hookreg.data import make_feeds
@@ -20,6 +21,8 @@ def launch(task: Task, hooks: Sequence[Hook], save_config: SaveConfig) -> None:
     feeds = make_feeds(task)
     with ExitStack() as stack:
         signals = stack.enter_context(SignalWatch())
+        # The last copy is made once the watchdog has ended, since the other ranks do not wait.
+        after_watchdog = stack.enter_context(ExitStack())
         watchdog = stack.enter_context(Watchdog(task, signals, feeds))
         for feed in feeds.values():
             stack.callback(feed.close)
@@ -29,6 +32,7 @@ def launch(task: Task, hooks: Sequence[Hook], save_config: SaveConfig) -> None:
                 task.notices += [x for x in set_train_mode(root, name) if x not in task.notices]
             engine = Engine(task, hooks, save_config, Host(), feeds=feeds, signals=signals)
             watchdog.local.is_saving = engine.checkpointer.writer.is_writing
+            after_watchdog.enter_context(mirrored(engine.parallelism))
             Runner(engine, feeds, signals).run()
         except BaseException as error:
             signals.ignore_dying_workers()

@@ -29,6 +29,7 @@ def config_to_resume(saved: SavedRun, into: Path) -> DictConfig:
         advice = "Use hookreg test." if key == "TEST_ONLY" else "--into names a new folder."
         raise ConfigError(f"{key} cannot be overridden here. {advice}")
     written = _settings_to_start_from(saved, into)
+    written = written | {"CHECKPOINT": written["CHECKPOINT"] | {"MIRROR": _mirror(saved, into)}}
     masked = masked_keys(written, saved.record)
     if lost := [key for key in masked if not _is_given(key, saved.overrides)]:
         raise ConfigError(
@@ -63,6 +64,18 @@ def _settings_to_start_from(saved: SavedRun, into: Path) -> dict[str, Any]:
         return written
     lengths = {key: x for key, x in latest["OPTIMIZER"].items() if f"OPTIMIZER.{key}" in LENGTHS}
     return written | {"OPTIMIZER": written["OPTIMIZER"] | lengths}
+
+
+def _mirror(saved: SavedRun, into: Path) -> str | None:
+    """Return the mirror of the run in `into`. A fork does not inherit its source's."""
+    url: str | None = saved.written["CHECKPOINT"].get("MIRROR")
+    is_new_fork = into != saved.folder or (fork_of(into) and not (into / "log.txt").exists())
+    if url is None or is_new_fork:
+        return None
+    # A sweep's job has recorded the mirror of the whole sweep.
+    if saved.record.in_sweep and url == as_written(saved.record)["CHECKPOINT"].get("MIRROR"):
+        return f"{url.rstrip('/')}/{literal(into.resolve().name)}"
+    return url
 
 
 def _has_reached_its_length(state: dict[str, Any], optimizer: dict[str, Any]) -> bool:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Collection, Sequence
-from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +14,7 @@ from hookreg._internal.keys import leaves
 from hookreg.config.composition import compose
 from hookreg.config.overrides import parse
 from hookreg.config.recording import literal
-from hookreg.core.settings import OptimizerConfig
+from hookreg.config.schema import default_tree
 from hookreg.runs.folder import launches
 
 _GROUPS = ("MODEL", "DATA", "LOSS", "AMP", "DDP", "FSDP", "OPTIMIZER", "OPTIMIZER/lr_schedule")
@@ -90,7 +89,7 @@ def _drop_replaced(tree: DictConfig, chosen: set[str], given: set[str]) -> None:
     if "LOSS" in chosen:
         tree.LOSS = {}
     if "OPTIMIZER" in chosen:
-        for argument in set(tree.OPTIMIZER) - {x.name for x in fields(OptimizerConfig)}:
+        for argument in set(tree.OPTIMIZER) - default_tree()["OPTIMIZER"].keys():
             del tree.OPTIMIZER[argument]
     if "OPTIMIZER/lr_schedule" in chosen:
         tree.OPTIMIZER.lr_schedule = {}

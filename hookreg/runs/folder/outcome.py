@@ -27,6 +27,10 @@ from hookreg.runs.folder.ranking import Line
 FILE = "outcome.json"  # a kill leaves none
 
 
+class Unfinished(str):
+    """A reason to stop that ends only this launch, and leaves the run to be resumed."""
+
+
 def begin(task: Task, plan: Sequence[Hook]) -> None:
     if not _is_recorded(task):
         return
@@ -130,6 +134,8 @@ def _is_recorded(task: Task) -> bool:
 
 
 def _describe(error: BaseException | None, stop_reason: str | None) -> dict[str, Any]:
+    if error is None and isinstance(stop_reason, Unfinished):
+        return {"status": "interrupted", "reason": stop_reason}
     if error is None:
         return {"status": "finished" if stop_reason is None else "stopped", "reason": stop_reason}
     if isinstance(error, TrainingAborted):
