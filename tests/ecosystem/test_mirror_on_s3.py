@@ -50,8 +50,13 @@ def s3(tmp_path_factory):
     (folder / "users.json").write_text(json.dumps({"identities": [user]}))
     options = ports | {
         **dict.fromkeys(("ip", "ip.bind", "s3.ip.bind"), "127.0.0.1"),
-        **{"dir": folder, "s3": "true", "s3.config": "users.json", "s3.port.iceberg": 0},
-        **{"master.telemetry": "false", "master.volumeSizeLimitMB": 64, "volume.max": 64},
+        "dir": folder,
+        "s3": "true",
+        "s3.config": "users.json",
+        "s3.port.iceberg": 0,
+        "master.telemetry": "false",
+        "master.volumeSizeLimitMB": 64,
+        "volume.max": 64,
         **{f"{x}.localSocket": f"{x}.sock" for x in ("filer", "s3")},
     }
     command = [ROOT / ".servers/bin/weed", "server", *(f"-{k}={x}" for k, x in options.items())]
