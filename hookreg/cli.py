@@ -118,7 +118,7 @@ def _ending_cleanly() -> Iterator[None]:
 
 def train(cfg: DictConfig) -> float | None:
     if (scratch := folder_for_runner()) is not None:  # so that no run is resumed or changed
-        cfg.CHECKPOINT.DIR = scratch
+        cfg.CHECKPOINT.DIR, cfg.CHECKPOINT.MIRROR = scratch, None
     if in_sweep():
         return run_job(_train, cfg)
     _train(cfg)

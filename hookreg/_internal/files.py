@@ -33,10 +33,10 @@ def local_path(name: str, value: object) -> Path:
     # pathlib turns s3://bucket into s3:/bucket, which may also be a folder that exists.
     url = re.match(r"([a-zA-Z][\w+.:-]+:)/(/?)", str(value))
     if url and (url[2] or not Path(url[1]).is_dir()):
-        raise ConfigError(
-            f"{name}: {url[1]}//... is a URL, and a local path is needed. Mount that storage, or "
-            "copy the files to or from a local folder."
-        )
+        advice = "Mount that storage, or copy the files to or from a local folder."
+        if name == "CHECKPOINT.DIR":
+            advice = "To keep a copy of the run there, give the URL as CHECKPOINT.MIRROR."
+        raise ConfigError(f"{name}: {url[1]}//... is a URL, and a local path is needed. {advice}")
     return Path(os.path.expanduser(str(value)))  # noqa: PTH111 (Path's raises on ~nobody)
 
 

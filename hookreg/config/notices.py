@@ -58,7 +58,8 @@ def inactive_keys(
     """
     changed = [key for key, (x, _) in changed_keys(config.tree).items() if x not in (None, {})]
     notices = []
-    if os.environ.get("TORCHELASTIC_MAX_RESTARTS", "0") != "0" and not config[CheckpointConfig].DIR:
+    can_resume = config[CheckpointConfig].DIR or config[CheckpointConfig].MIRROR
+    if os.environ.get("TORCHELASTIC_MAX_RESTARTS", "0") != "0" and not can_resume:
         notices.append("Without CHECKPOINT.DIR, a restart by torchrun begins a new run.")
     for entry in config[HooksConfig].IGNORE_INCIDENTS:  # a hook may have kinds of its own
         kind = entry.partition(":")[0]

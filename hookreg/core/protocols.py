@@ -60,7 +60,7 @@ class Services(Protocol):
         """Choose the `Monitor` for best.pt. Call it in `check_start`; the last call counts."""
 
     def write_if_best(self) -> bool:
-        """Save best.pt if the phase that has ended is the best so far. Return True if so."""
+        """Save if the phase that has ended is among the best so far. Return True if so."""
 
     def last_saved(self) -> float:
         """Return the `time.monotonic()` of the latest checkpoint, or of the launch."""

@@ -32,6 +32,7 @@ from hookreg.engine.engine import Engine, Rollback
 from hookreg.engine.norm_statistics import NormStatistics
 from hookreg.engine.plan import Plan
 from hookreg.engine.sanity_check import check_sanity
+from hookreg.runs.folder.outcome import Unfinished
 
 
 class Runner:
@@ -85,7 +86,7 @@ class Runner:
             engine.safe_point()
         if not engine.has_run_a_phase and self.control.stop_reason is None:
             log.info("This run is finished already. To train on, raise its length.")
-        if self.plan.final:
+        if self.plan.final and not isinstance(self.control.stop_reason, Unfinished):
             self._run_final_test()
         engine.finish(save_first=True)
 

@@ -72,9 +72,7 @@ class HookServices:
         self.checkpointer.best.monitor = copy.copy(monitor)
 
     def write_if_best(self) -> bool:
-        if is_best := self.checkpointer.best.has_improved():
-            self.checkpointer.save_for_hook(best=True)
-        return is_best
+        return self.checkpointer.save_if_best()
 
     def last_saved(self) -> float:
         return self.checkpointer.saved_time

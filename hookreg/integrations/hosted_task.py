@@ -156,7 +156,7 @@ def _keys_of_the_loop(config: Config, host: ScriptHost) -> list[str]:
         "MODEL.ACTIVATION_CHECKPOINTING",
         *("TEST_ONLY", "TEST_MODEL", "TEST_EVERY_NUM_EPOCH", "TEST_EVERY_NUM_ITERS"),
         *("DDP.uneven_inputs", "DDP.skew_threshold", "DDP.find_unused_parameters"),
-        *("CHECKPOINT.INIT_FROM", *host.ignored_keys),
+        *("CHECKPOINT.INIT_FROM", "CHECKPOINT.MIRROR", *host.ignored_keys),
     ]
 
 

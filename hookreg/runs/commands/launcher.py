@@ -21,7 +21,7 @@ from hookreg._internal import torch_internals
 from hookreg._internal.files import replacing
 from hookreg._internal.signals import ending_signals, handled_signals
 from hookreg.config.recording import as_written, keep_record
-from hookreg.config.settings import run_folder
+from hookreg.config.settings import mirror_url, run_folder
 from hookreg.config.validation import Config
 from hookreg.core.config_record import ConfigRecord
 from hookreg.core.errors import ConfigError
@@ -54,7 +54,8 @@ def launch_ranks(config: Config, command: Sequence[str] = ()) -> int:
     if nodes > 1 and not address:
         raise ConfigError("DISTRIBUTED.RENDEZVOUS is required for several nodes. Give HOST:PORT.")
     folder = run_folder(config)
-    tree = config.tree | {"CHECKPOINT": config.tree["CHECKPOINT"] | {"DIR": folder and str(folder)}}
+    places = {"DIR": folder and str(folder), "MIRROR": mirror_url(config, folder)}
+    tree = config.tree | {"CHECKPOINT": config.tree["CHECKPOINT"] | places}
     threads = max(len(os.sched_getaffinity(0)) // per_node, 1) if sys.platform == "linux" else 1
     os.environ.setdefault("OMP_NUM_THREADS", str(threads))
     job = LaunchConfig(

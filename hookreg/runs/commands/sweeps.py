@@ -55,6 +55,8 @@ def run_job(train: Callable[[DictConfig], None], cfg: DictConfig) -> float | Non
     if metric is None:
         return None
     numbers = {name: x for name, x in results.items() if isinstance(x, int | float | None)}
+    if metric not in numbers and read_json(folder / outcome.FILE)["status"] == "interrupted":
+        return _worst(sweeper)  # its time ran out before its first evaluation
     if metric not in numbers:
         raise ConfigError(
             f"SWEEP.METRIC: the last phase has no {metric}. {suggest(metric, numbers)}"
