@@ -6,10 +6,11 @@ import shutil
 import subprocess
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from PIL import Image
-from support import ROOT, SHORT, Crash, crash_at, hook, lines, make_data, train
+from support import ROOT, SHORT, Crash, crash_at, hook, lines, make_data, python, train, write
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 SWEEP = "train", "--multirun", "OPTIMIZER.num_epochs=2", "DATA.TRAIN.DATA_LIMIT=256"
@@ -105,3 +106,59 @@ def test_images_and_text_reach_the_folder_tensorboard_and_the_report_once(comman
         train(
             folder="bad", hooks=[hook(on_step=lambda task: task.log_image("flat", torch.ones(7)))]
         )
+
+
+def test_seeds_of_one_setting_are_one_row_ranked_by_their_mean(command):
+    sweep = "OPTIMIZER.lr=1e-6,0.05", "SEED_VALUE=1,2,3", "CHECKPOINT.DIR=sweep"
+    out = command("train", "--multirun", "OPTIMIZER.max_iterations=3", *sweep).out
+    assert command("report", "sweep").status == 0
+    header, *body = rows("sweep/report.html")
+    assert header[:5] == ["runs", "seeds", "last top1", "best top1", "worst"]
+    assert header[5:] == ["outcome", "incidents", "OPTIMIZER.lr"]
+    assert [x[:2] + x[5:6] for x in body] == [
+        [x, "3", "3 finished"] for x in ("3, 4, 5", "0, 1, 2")
+    ]
+    values = np.array([job["metrics"]["top1"] for job in lines("sweep/sweep.jsonl")[3:]])
+    assert body[0][2] == f"{values.mean():.5g} +/- {values.std(ddof=1):.2g}"
+    assert body[0][4] == f"{values.min():.5g} (seed {values.argmin() + 1})"
+    printed = out.partition("over its seeds.\n")[2].splitlines()
+    assert [re.split("  +", line) for line in printed[:3]] == [header, *body]
+
+
+def ended(name, seed, lr, loss, status="finished"):
+    write(f"runs/{name}/log.txt", "")
+    write(f"runs/{name}/config.yaml", f"SEED_VALUE: {seed}\nOPTIMIZER: {{lr: {lr}}}")
+    write(
+        f"runs/{name}/metrics.jsonl",
+        json.dumps({"phase": "test", "iteration": 1, "loss": loss}) + "\n",
+    )
+    write(f"runs/{name}/outcome.json", json.dumps({"status": status}))
+
+
+def test_a_failed_seed_is_named_and_a_repeated_seed_is_no_further_seed(command):
+    for seed, (loss, status) in enumerate([(1, "finished"), (None, "finished"), (9, "aborted")]):
+        ended(f"a{seed}", seed, 0.1, loss, status)
+    for seed, loss in enumerate([2, 10]):
+        ended(f"b{seed}", seed, 0.2, loss)
+    for seed, loss in enumerate([4, 6]):
+        ended(f"c{seed}", seed, 0.3, loss)
+    ended("c2", 1, 0.3, 7)
+    assert command("report", "runs").status == 0
+    assert [(*x[:3], x[5]) for x in rows("runs/report.html")[1:]] == [
+        ("c0, c1", "2", "5 +/- 1.4", "2 finished"),
+        ("b0, b1", "2", "6 +/- 5.7", "2 finished"),
+        ("c2", "1", "7", "1 finished"),
+        ("a0, a1, a2", "1 of 3", "1", "1 finished, 1 diverged (seed 1), 1 aborted (seed 2)"),
+    ]
+    assert Path("runs/report.html").read_text().count('class="failed"') == 1
+
+
+def test_a_killed_seed_joins_the_mean_once_it_is_resumed(command):
+    kill = "+HOOKS.kill={_target_:killing.KillOnce,iteration:2}"
+    sweep = "--multirun", "SEED_VALUE=1,2", "CHECKPOINT.CHECKPOINT_ITER_FREQUENCY=1", kill, *SHORT
+    write("run/0/killed", "")  # so that only the second seed is killed
+    assert python("-m", "hookreg", "train", *sweep).status == -9
+    command("report", "run")
+    assert rows("run/report.html")[1][1::4] == ["1 of 2", "1 finished, 1 unknown (seed 2)"]
+    out = command("train", *sweep).out
+    assert re.search(r"\n0, 1 +2 +[\d.]+ \+/- .* 2 finished", out), out

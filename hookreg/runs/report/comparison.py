@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import math
 import os
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -19,6 +18,7 @@ from hookreg.runs.folder import launches
 from hookreg.runs.folder.ranking import Criterion, Line, criterion, deciding_lines, split_of
 from hookreg.runs.report.outcomes import Outcome
 from hookreg.runs.report.parts import Command, natural_order, parts_of
+from hookreg.runs.report.seeds import Setting
 
 MAX_RUNS = 1000
 
@@ -62,12 +62,16 @@ class Run:
     def split(self) -> str | None:
         return next((split_of(x.get("phase"), x.get("split")) for x in self.deciding), None)
 
+    @property
+    def seed(self) -> int | None:
+        return self.config.get("SEED_VALUE")
+
 
 class Comparison:
     """Ranks several runs, and finds the config keys in which they differ.
 
-    `runs` is sorted best first by the last metric value, because a noisy run's best value flatters
-    it.
+    `settings` is sorted best first by the mean of its seeds' last metric values, because a noisy
+    run's best value flatters it. `runs` follows that order.
     """
 
     def __init__(self, folders: Sequence[Path]) -> None:
@@ -86,7 +90,6 @@ class Comparison:
         self.criterion: Criterion | None
         self.split: str | None
         self.criterion, self.split = criteria.most_common(1)[0][0] if criteria else (None, None)
-        self.runs = sorted(runs, key=self._place)
         # A key that a later hookreg has added counts as its default in an older run.
         defaults = dict(leaves(default_tree()))
         self._values = {run.name: defaults | dict(leaves(run.config)) for run in runs if run.config}
@@ -94,20 +97,27 @@ class Comparison:
         self.keys = [
             key
             for key in keys
-            if key != "CHECKPOINT.DIR"
-            and len(
-                {
-                    repr(own.get(key) if own.get(key) != {} else None)
-                    for own in self._values.values()
-                }
-            )
-            > 1
+            if key != "CHECKPOINT.DIR" and len({self._text(x, key) for x in self._values}) > 1
         ]
+        self.settings = sorted(self._settings(runs), key=self._place)
+        self.runs = [run for setting in self.settings for run in setting.runs]
+        self._has_seeds = len(self.settings) < len(runs)
 
-    def _place(self, run: Run) -> tuple[bool, bool, float]:
-        score = self.criterion.score(run.deciding[-1]) if self.criterion and run.deciding else None
-        has_failed = run.outcome.status in ("aborted", "crashed")
-        return has_failed, run.split != self.split, math.inf if score is None else -score
+    def _text(self, name: str, key: str) -> str:
+        value = self._values.get(name, {}).get(key)
+        return repr(None if value == {} else value)
+
+    def _settings(self, runs: Sequence[Run]) -> list[Setting]:
+        """Group the runs that differ only in their seed. A repeated seed begins another group."""
+        groups, repeats = defaultdict[object, list[Run]](list), Counter[object]()
+        for run in runs:
+            values = tuple(self._text(run.name, key) for key in self.keys if key != "SEED_VALUE")
+            repeats[values, run.seed] += 1
+            groups[run.name if run.seed is None else (values, repeats[values, run.seed])] += [run]
+        return [Setting(group, self.criterion) for group in groups.values()]
+
+    def _place(self, setting: Setting) -> tuple[bool, bool, float]:
+        return setting.has_failed, setting.split != self.split, -setting.mean_score
 
     @property
     def title(self) -> str:
@@ -121,34 +131,37 @@ class Comparison:
             return f"{len(self.runs)} runs. None has a metric to rank them by."
         best = "highest" if self.criterion.mode == "max" else "lowest"
         by = f"{self.criterion.metric} on {self.split}"
+        if self._has_seeds:
+            return (
+                f"{len(self.runs)} runs, by the mean of each setting's last {by}, {best} first. "
+                "+/- is the standard deviation over its seeds."
+            )
         return f"{len(self.runs)} runs, by their last {by}, {best} first."
 
     def table(self) -> tuple[list[str], list[list[str]]]:
-        """Return the comparison table's header, and a row for each run."""
+        """Return the comparison table's header, and a row for each setting."""
         metric = self.criterion.metric if self.criterion else "metric"
-        header = [
-            "run",
-            f"last {metric}",
-            f"best {metric}",
-            "at",
-            "outcome",
-            "incidents",
-            *self.keys,
-        ]
-        return header, [self._row(run, metric) for run in self.runs]
+        results = [f"last {metric}", f"best {metric}"]
+        first = ["runs", "seeds", *results, "worst"] if self._has_seeds else ["run", *results, "at"]
+        keys = [key for key in self.keys if key != "SEED_VALUE" or not self._has_seeds]
+        header = [*first, "outcome", "incidents", *keys]
+        return header, [self._row(setting, metric, keys) for setting in self.settings]
 
-    def _row(self, run: Run, metric: str) -> list[str]:
+    def _row(self, setting: Setting, metric: str, keys: Sequence[str]) -> list[str]:
+        run = setting.runs[0]
+        cells = setting.cells() if self._has_seeds else self._cells(run, metric)
+        if setting.split not in (None, self.split):
+            cells[1 if self._has_seeds else 0] += f" (on {setting.split})"
+        kinds = ", ".join(f"{count} {kind}" for kind, count in setting.incidents().most_common(4))
+        own = self._values.get(run.name, {})
+        values = [as_cell(own[key]) if key in own else "-" for key in keys]
+        return [setting.name, *cells, kinds or "none", *values]
+
+    def _cells(self, run: Run, metric: str) -> list[str]:
         best = (self.criterion and self.criterion.best(run.deciding)) or {}
-        last, own = run.deciding[-1] if run.deciding else {}, self._values.get(run.name, {})
-        numbers = [
-            line.get(key) for line, key in ((last, metric), (best, metric), (best, "iteration"))
-        ]
-        cells = ["-" if x is None else as_cell(x) for x in numbers]
-        if run.split not in (None, self.split):
-            cells[0] += f" (on {run.split})"
-        kinds = ", ".join(f"{count} {kind}" for kind, count in run.incidents.most_common(4))
-        settings = [as_cell(own[key]) if key in own else "-" for key in self.keys]
-        return [run.name, *cells, run.outcome.status, kinds or "none", *settings]
+        last = run.deciding[-1] if run.deciding else {}
+        numbers = last.get(metric), best.get(metric), best.get("iteration")
+        return [*("-" if x is None else as_cell(x) for x in numbers), run.outcome.status]
 
 
 def as_cell(value: Any) -> str:

@@ -28,14 +28,16 @@ def comparison_page(comparison: Comparison) -> str:
     by_title = {title: by_run for title, by_run in by_title.items() if is_curve(by_run)}
     first = comparison.criterion and f"{comparison.criterion.metric} on {comparison.split}"
     titles = sorted(by_title, key=lambda title: (title != first, title not in _BY_STEP.values()))
-    legend = {run.name: colour for run, colour in zip(runs, _COLOURS, strict=False)}
-    colours = {run.name: _GREY for run in runs} | legend
+    settings = comparison.settings
+    legend = {setting.name: colour for setting, colour in zip(settings, _COLOURS, strict=False)}
+    colours = {setting.name: _GREY for setting in settings} | legend
+    colours |= {run.name: colours[setting.name] for setting in settings for run in setting.runs}
     end = max((x[0][-1] for by_run in by_title.values() for x in by_run.values()), default=0)
     header, rows = comparison.table()
     contents = {
         "title": comparison.title,
         "caption": comparison.caption,
-        "legend": legend | ({"the others": _GREY} if len(runs) > len(legend) else {}),
+        "legend": legend | ({"the others": _GREY} if len(settings) > len(legend) else {}),
         "colours": colours,
         # The best is drawn last, and so on top.
         "curves": {
@@ -44,6 +46,7 @@ def comparison_page(comparison: Comparison) -> str:
         },
         "header": header,
         "rows": rows,
+        "failed": {setting.name for setting in settings if setting.has_failed},
     }
     return render("comparison.html.jinja", contents)
 
