@@ -5,6 +5,7 @@ from __future__ import annotations
 import hashlib
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import asdict
 from itertools import product
 from pathlib import PurePath
 from typing import Any
@@ -14,6 +15,7 @@ from torch import Tensor
 from torch.utils.data import ConcatDataset, DataLoader, Dataset, Subset, SubsetRandomSampler
 
 from hookreg.components.data.image_folder import ImageFolder
+from hookreg.components.data.table import Table
 from hookreg.core.errors import ConfigError, some
 from hookreg.core.splits import data_name
 
@@ -33,7 +35,11 @@ def identify(data: Any) -> Identity:
             digest.update(repr(_sample_of(index, max(_ENTRIES // len(chosen), 16))).encode())
     classes = next(filter(None, map(_classes, _unwrapped(data))), None)
     whites = [x.whites for x in _unwrapped(data) if isinstance(x, ImageFolder)]
-    scale = {"whites": whites[0]} if whites else {}
+    scale: Identity = {"whites": whites[0]} if whites else {}
+    for table in (x for x in _unwrapped(data) if isinstance(x, Table)):
+        scale["columns"] = asdict(table.columns)
+        for tensor in table.tensors:  # in full, since people edit single cells
+            digest.update(tensor.contiguous().numpy().data)
     digests = {"digest": digest.hexdigest(), "arrays": _digest_of_arrays(chosen)}
     return {"classes": classes, **digests, **scale}
 
@@ -120,9 +126,11 @@ def _sample_of(value: Any, entries: int) -> Any:
 
 
 def compare_classes(saved: Mapping[str, Identity], now: Mapping[str, Identity]) -> list[str]:
-    """Raise ConfigError if a class index or the image scale has changed. Return lesser changes."""
-    changes = []
+    """Raise ConfigError if a class index or an input scale has changed. Return lesser changes."""
+    changes, columns = [], saved.get("train", {}).get("columns")
     for split, identity in now.items():
+        if columns and identity.get("columns", columns) != columns:
+            raise ConfigError("the table's columns, categories or scales are not the same")
         for kind, white in identity.get("whites", {}).items():
             if (was := saved.get("train", {}).get("whites", {}).get(kind, white)) != white:
                 raise ConfigError(

@@ -15,6 +15,7 @@ from hookreg.checkpoint.store import saved_splits
 from hookreg.components.data import augmentation, subsets
 from hookreg.components.data.image_folder import ImageFolder
 from hookreg.components.data.image_splits import find_splits
+from hookreg.components.data.table import Table
 from hookreg.components.data.text import TokenBlocks
 from hookreg.config.components import Component, required
 from hookreg.config.datasets import build_dataset, has_only_test_images, is_image_folder, root_of
@@ -61,7 +62,7 @@ def build_data(
             and trained is not None
             and trained.predicts
             and not fraction
-            and bool(trained.classes)
+            and bool(trained.classes or trained.columns)
         )
         with suppress(ConfigError) if is_optional else nullcontext():
             if source is not None and not is_unread and not has_only_test_images(config, source):
@@ -209,7 +210,7 @@ def _limited(data: Any, name: str, spec: SplitSpec, dist: Collectives) -> Any:
 
 
 def _notices(spec: SplitSpec, data: Any) -> Iterator[str]:
-    if isinstance(data, ImageFolder | TokenBlocks):
+    if isinstance(data, ImageFolder | Table | TokenBlocks):
         yield from data.notices
     elif data is not None and not is_dataset(data):
         keys = [f"{spec.key}.BATCHSIZE_PER_REPLICA", "DATA.NUM_DATALOADER_WORKERS"]

@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from hookreg.components.data import text
+from hookreg.components.data import CsvFile, text
 from hookreg.components.data.image_folder import (
     ImageFolder,
     TrainedImages,
@@ -18,6 +18,7 @@ from hookreg.components.data.image_splits import find_splits
 from hookreg.components.data.subsets import whole
 from hookreg.config.components import Component
 from hookreg.config.signatures import options_of
+from hookreg.config.tables import build_table
 from hookreg.config.trained import Trained
 from hookreg.config.validation import Config
 from hookreg.config.values import convert
@@ -48,6 +49,8 @@ def build_dataset(
     if dataset.needs("root") or (dataset.wants("root") and config[DataConfig].ROOT):
         supplied["root"] = _required_root(config, dataset)
     data = dataset.build(**supplied)
+    if isinstance(data, CsvFile):
+        return build_table(config, data, role, train, trained)
     if not dataset.built_in and dataset.nested_name() and is_indexable(data):
         with dataset.blaming_nested_names():
             data[0]
@@ -74,7 +77,7 @@ def root_of(config: Config, dataset: Component) -> Path | None:
 
 def _required_root(config: Config, dataset: Component) -> Path:
     if (root := root_of(config, dataset)) is None:
-        kind = "FILE" if dataset.factory is text else "FOLDER"
+        kind = "FILE" if dataset.factory in (text, CsvFile) else "FOLDER"
         raise ConfigError(f"DATA.ROOT is required for this data. Add DATA.ROOT={kind}.")
     return root
 

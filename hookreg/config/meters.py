@@ -3,8 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Mapping, Sequence
+from typing import Any
 
 from hookreg.components.data import digits
+from hookreg.components.data.subsets import whole
+from hookreg.components.data.table import Table
+from hookreg.components.table_meter import TableMeter
+from hookreg.config.components import Component
 from hookreg.config.validation import Config, check_meter_name
 from hookreg.core.errors import ConfigError, suggest
 from hookreg.core.protocols import Meter
@@ -24,6 +29,26 @@ def check_meters(meters: Mapping[str, Meter]) -> None:
         check_meter_name(name)
         if not all(hasattr(meter, method) for method in ("update", "compute", "reset")):
             raise ConfigError(f"The meter {name} needs update(output, target), compute and reset.")
+
+
+def build_meter(meter: Component, data: Any) -> Any:
+    """Build a meter. Give a multi-label one the number of labels, if the data is a table."""
+    is_open = meter.arguments.get("task") == "multilabel" and "num_labels" not in meter.arguments
+    if not (is_open and isinstance(table := whole(data), Table)):
+        return meter.build()
+    count = len(table.columns.targets)
+    return meter.build(num_labels=count) if count > 1 else meter.build(task="binary")
+
+
+def for_table(meters: Mapping[str, Meter], data: Any) -> Mapping[str, Meter]:
+    """Wrap the meters of a regression or multi-label table, so that they see the file's targets."""
+    if not isinstance(table := whole(data), Table) or table.columns.kind == "classification":
+        return meters
+    # R2 has no unit, and torchmetrics takes any squared error below 1e-4 for a perfect fit.
+    return {
+        name: meter if type(meter).__name__ == "R2Score" else TableMeter(meter, table.columns)
+        for name, meter in meters.items()
+    }
 
 
 def is_top1_inherited(config: Config, given: Collection[str]) -> bool:

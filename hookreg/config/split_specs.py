@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-from hookreg.components.data import image_folder, text
+from hookreg.components.data import CsvFile, image_folder, text
 from hookreg.config.components import Component, check_component
 from hookreg.config.imports import locate
 from hookreg.config.schema import read_section
@@ -85,7 +85,8 @@ def _like(train: SplitSpec, test: SplitSpec, spec: SplitSpec) -> SplitSpec:
     The batch size comes from `test`. The arguments come from `test`, or else from `train`.
     """
     dataset = spec.dataset
-    if dataset is not None and dataset.built_in and (spec is not test or dataset.factory is text):
+    inherits = dataset is not None and (spec is not test or dataset.factory in (text, CsvFile))
+    if dataset is not None and dataset.built_in and inherits:
         inherited: dict[str, Any] = {}
         for source, own in ((train, ("root", "split", "transform")), (test, ("root", "split"))):
             if source.dataset is not None and source.dataset.factory is dataset.factory:

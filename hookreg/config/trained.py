@@ -6,6 +6,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from hookreg.components.data.columns import Columns
+
 
 @dataclass(frozen=True)
 class Trained:
@@ -13,3 +15,4 @@ class Trained:
     classes: list[str] | None = None
     predicts: bool = False  # for `predict`, which needs no labels and no training data
     whites: dict[str, int] | None = None  # the pixel scale of training images of over 8 bits
+    columns: Columns | None = None  # of a table

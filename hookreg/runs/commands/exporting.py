@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import json
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -52,12 +54,18 @@ def export(saved: SavedRun, out: Path, *, ema: bool) -> None:
                 else plain_state_dict(model)
             )
             _write_file(weights, new)
-            outputs.publish({out: new}, refuses=True)
+            files = {out: new}
+            if columns := saved.trained().columns:  # the weights are of no use without them
+                files[out.with_suffix(".columns.json")] = beside = scratch / "columns.json"
+                beside.write_text(json.dumps(asdict(columns), indent=2))
+            outputs.publish(files, refuses=True)
         else:
             new.mkdir()
             model.save_pretrained(new)  # type: ignore[operator, union-attr]
             outputs.publish_folder(new, out)
-    print(as_plain_text(f"Wrote {describe_choice(saved, content, ema=ema)}, to {out}."))
+            files = {out: new}
+    written = " and ".join(map(str, files))
+    print(as_plain_text(f"Wrote {describe_choice(saved, content, ema=ema)}, to {written}."))
 
 
 def _model(saved: SavedRun, folder: Path | None) -> nn.Module:

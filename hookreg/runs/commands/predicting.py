@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import csv
 import io
 import sys
 import zlib
@@ -19,11 +18,13 @@ from omegaconf import DictConfig
 from torch import Tensor
 from torch.utils.data import DataLoader
 
-from hookreg._internal.files import replacing, scratch_folder
+from hookreg._internal.files import scratch_folder
 from hookreg._internal.log import as_plain_text
 from hookreg._internal.trees import named_tensors, to_device
 from hookreg.checkpoint.changed_buffers import ChangedBuffers
 from hookreg.checkpoint.data_identity import identify
+from hookreg.components.data.subsets import whole
+from hookreg.components.data.table import Table
 from hookreg.components.self_supervised.method import ViewTask
 from hookreg.components.tasks import Detection, OwnLoss, logits_of
 from hookreg.config.build import assemble
@@ -33,9 +34,10 @@ from hookreg.core.splits import Splits
 from hookreg.core.task import Task, batch_part
 from hookreg.data import is_indexable, make_feed
 from hookreg.data.config import DataConfig
-from hookreg.data.datasets import describe_sample, files_of
+from hookreg.data.datasets import describe_sample
 from hookreg.data.sampling import Loading
 from hookreg.runs.commands.classes import NO_CLASSIFIER, class_names
+from hookreg.runs.commands.predictions_csv import has_rows, write_csv
 from hookreg.runs.commands.predictions_file import Batches, Predicted, write_predictions
 from hookreg.runs.commands.progress import SampleCount
 from hookreg.runs.commands.run import SavedRun
@@ -44,7 +46,6 @@ from hookreg.runs.commands.weights import describe_choice, load_into, read_witho
 from hookreg.runs.folder.outputs import writing_in
 
 PARTS = ("model", "task_class", "test_data")
-_FORMULA = ("=", "+", "-", "@", "\t", "\r")  # how a cell begins that a spreadsheet would run
 
 
 def predict(saved: SavedRun, cfg: DictConfig, out: Path | None, *, ema: bool) -> None:
@@ -77,7 +78,7 @@ def predict(saved: SavedRun, cfg: DictConfig, out: Path | None, *, ema: bool) ->
                 if not (is_judged or batch.is_filler):
                     is_judged = True
                     classes = class_names(saved, task, data, batch.sample, predicted.outputs)
-                    if not classes and all(path.suffix == ".csv" for path in paths):
+                    if not has_rows(data, classes) and all(x.suffix == ".csv" for x in paths):
                         raise ConfigError(f"--out {out}: {NO_CLASSIFIER} Use a .pt file.")
                 checksum = zlib.crc32(_serialized(_plain(batch.sample, None)), checksum)
                 record = _serialized(vars(predicted))
@@ -149,7 +150,7 @@ def _run_model(task: Task, data: Any, loading: Loading) -> Iterator[tuple[BatchR
             task.run_state.sizer.measure(batch, batch.sample, len(batch.indices or ()) or None)
             size = len(batch.indices) if batch.indices is not None else batch.size or 0
             indices = torch.tensor(batch.indices or range(done, done + size))
-            output = _forward(task, batch)
+            output = _in_units(data, _forward(task, batch))
             if is_listed is None:  # once, since a short batch may fit either way
                 is_listed = _lists_samples(output, size)
             if is_listed:
@@ -179,6 +180,12 @@ def _forward(task: Task, batch: BatchRecord) -> Any:
         if isinstance(task, OwnLoss) and (logits := logits_of(output)) is not None
         else output
     )
+
+
+def _in_units(data: Any, output: Any) -> Any:
+    """Return the output of a table's regression in the target's units, and any other as it is."""
+    is_scaled = isinstance(table := whole(data), Table) and table.columns.kind == "regression"
+    return table.columns.in_units(output) if is_scaled else output
 
 
 def _lists_samples(output: Any, size: int) -> bool:
@@ -255,37 +262,8 @@ def _write(
         files[path] = new = scratch / f"new{path.suffix}"
         if path.suffix != ".csv":
             count = write_predictions(new, batches, scratch)
-        elif classes:
-            count = _write_table(new, batches(), data, classes)
+        elif has_rows(data, classes):
+            count = write_csv(new, batches(), data, classes)
         else:
             files[path] = None  # an earlier table would pass for these predictions
     return files, count
-
-
-def _write_table(path: Path, batches: Iterator[Predicted], data: Any, classes: list[str]) -> int:
-    count = 0
-    with replacing(path) as file:
-        text = io.TextIOWrapper(file, "utf-8", "backslashreplace", newline="")
-        table = csv.writer(text)
-        table.writerow(["file", "class", "probability", "index"])
-        for batch in batches:
-            best = _probabilities(batch.outputs.float()).max(1)
-            rows = zip(
-                batch.indices.tolist(), best.indices.tolist(), best.values.tolist(), strict=True
-            )
-            for index, label, probability in rows:
-                cells = next(iter(files_of(data, index)), ""), classes[label]
-                table.writerow([*map(_as_text, cells), f"{probability:.6g}", index])
-            count += len(batch.indices)
-        text.detach()
-    return count
-
-
-def _probabilities(scores: Tensor) -> Tensor:
-    """Apply a softmax to the scores, unless the model has already ended in one."""
-    is_normalised = scores.min() >= 0 and (scores.sum(1) - 1).abs().max() < 0.01
-    return scores if is_normalised else scores.softmax(1)
-
-
-def _as_text(cell: str) -> str:
-    return f"'{cell}" if cell.lstrip(" ").startswith(_FORMULA) else cell

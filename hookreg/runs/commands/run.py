@@ -31,8 +31,10 @@ from hookreg.checkpoint.store import (
     peek,
 )
 from hookreg.checkpoint.weight_files import default_checkpoint
+from hookreg.components.data.columns import Columns
 from hookreg.components.data.image_folder import ImageFolder
 from hookreg.components.data.image_splits import find_splits
+from hookreg.components.data.table import CsvFile
 from hookreg.config.config_file import read_written_config
 from hookreg.config.overrides import accept, parse
 from hookreg.config.recording import as_written, literal, without_missing_secrets
@@ -41,6 +43,7 @@ from hookreg.config.validation import validate
 from hookreg.core.collectives import Collectives
 from hookreg.core.config_record import ConfigRecord
 from hookreg.core.errors import ConfigError, suggest
+from hookreg.core.registry import DATASETS
 from hookreg.core.task import Task
 from hookreg.data import is_indexable
 from hookreg.distributed.group import is_distributed
@@ -124,7 +127,8 @@ class SavedRun:
         if not self.is_fully_recorded and head is not None:  # each of release 1's networks has it
             sizes["num_classes"] = len(head)
         data = self.state.get("data", {}).get("train", {})
-        return Trained(sizes, data.get("classes"), predicts, data.get("whites"))
+        columns = Columns.from_dict(data["columns"]) if "columns" in data else None
+        return Trained(sizes, data.get("classes"), predicts, data.get("whites"), columns)
 
     def data_digest(self, split: str) -> str | None:
         digest: str | None = self.state.get("data", {}).get(split, {}).get("digest")
@@ -186,6 +190,8 @@ class SavedRun:
             raise ConfigError(f"{key} cannot be overridden here. --checkpoint chooses the weights.")
         cfg = compose_over(tree, self.overrides, self.config_dir)
         own_root = OmegaConf.select(tree, "DATA.ROOT", throw_on_resolution_failure=False)
+        if self.trained().columns and self.overrides_key("DATA.ROOT"):
+            _test_on_table(cfg, own_root)
         _test_on_other_root(cfg, own_root)
         self._check_variables(cfg)
         return cfg
@@ -289,6 +295,15 @@ def _best_by_outcome(folder: Path) -> Path | None:
     return next(paths, None)
 
 
+def _test_on_table(cfg: DictConfig, own_root: str | None) -> None:
+    """Make all rows of the CSV file at a new DATA.ROOT the test data."""
+    train = cfg.DATA.TRAIN.DATASET
+    if cfg.DATA.ROOT and train and DATASETS.get(train.get("name")) is CsvFile:
+        test = {"name": train.name, "root": literal(cfg.DATA.ROOT)}
+        OmegaConf.update(cfg, "DATA.TEST.DATASET", test, force_add=True)
+        _test_only_there(cfg, own_root)
+
+
 def _test_on_other_root(cfg: DictConfig, own_root: str | None) -> None:
     """Make a new DATA.ROOT of images the test data, if the folder has no splits."""
     dataset, root = cfg.DATA.TEST.DATASET, cfg.DATA.ROOT
@@ -298,5 +313,10 @@ def _test_on_other_root(cfg: DictConfig, own_root: str | None) -> None:
     is_own = own_root is not None and folder.resolve() == Path(own_root).resolve()
     if not is_own and find_splits(folder).train in (None, folder):
         OmegaConf.update(cfg, "DATA.TEST.DATASET.root", literal(folder), force_add=True)
-        cfg.DATA.ROOT = own_root and literal(own_root)
-        cfg.DATA.VAL.FRACTION, cfg.DATA.VAL.DATASET, cfg.DATA.EXTRA = None, None, {}
+        _test_only_there(cfg, own_root)
+
+
+def _test_only_there(cfg: DictConfig, own_root: str | None) -> None:
+    """Give DATA.ROOT back to the training data, and drop every evaluated set but the test data."""
+    cfg.DATA.ROOT = own_root and literal(own_root)
+    cfg.DATA.VAL.FRACTION, cfg.DATA.VAL.DATASET, cfg.DATA.EXTRA = None, None, {}
