@@ -23,7 +23,7 @@ from hookreg.runs.folder import launches, outcome
 
 _INIT_FROM = "CHECKPOINT.INIT_FROM"
 # No number of a run depends on these.
-_NEUTRAL = ("SWEEP", "CHECKPOINT.MIRROR", "OPTIMIZER.max_minutes")
+_NEUTRAL = ("SWEEP", "SANITY_CHECK", "CHECKPOINT.MIRROR", "OPTIMIZER.max_minutes")
 # A sweep's job may be resumed with other values of these.
 _NOT_SWEPT = ("CHECKPOINT", "MACHINE", "DDP.stall_timeout", "DATA.NUM_DATALOADER_WORKERS")
 # These may still change after the last step, so that an evaluation that failed can be mended.

@@ -25,14 +25,16 @@ from hookreg.components.self_supervised.method import ViewLoss
 from hookreg.components.tasks import CausalLm, Detection, OwnLoss
 from hookreg.config import self_supervised
 from hookreg.config.batching import build_batching
-from hookreg.config.components import check_target, required
+from hookreg.config.components import Component, check_target, required
 from hookreg.config.data import build_data
 from hookreg.config.deferred_init import DeferredInit
 from hookreg.config.device import choose_device, move
 from hookreg.config.imports import locate
 from hookreg.config.meters import (
     INHERITED,
+    build_meter,
     check_meters,
+    for_table,
     has_digits_top1,
     is_top1_inherited,
     meter_splits,
@@ -164,10 +166,12 @@ def assemble(
         sizes.check_vocabulary(unwrap(model), splits)
     built: dict[str, Any] = {"given": sorted(given), "sizes": from_data}
     if meters is None:
-        meters = {} if loss is not None else _meters(config, given, task_class, has_views, notices)
+        chosen = {} if loss is not None else _meters(config, given, task_class, has_views, notices)
+        meters = {name: build_meter(meter, splits.train) for name, meter in chosen.items()}
     check_meters(meters)
     configured = {} if "meters" in given else config.meter_splits
     splits.meters = meter_splits(configured, meters, splits, task_class.task_traits)
+    meters = for_table(meters, splits.train)
     if loss is None:
         loss = _loss(config, task_class)
     for meter in meters.values():
@@ -309,7 +313,7 @@ def _meters(
     task_class: type[Task],
     has_views: bool,
     notices: list[str],
-) -> dict[str, Meter]:
+) -> dict[str, Component]:
     unfit = self_supervised.label_meters(config) if has_views else []
     if is_top1_inherited(config, given) and "top1" not in unfit:
         if issubclass(task_class, CausalLm | Detection):
@@ -320,7 +324,7 @@ def _meters(
         criterion = criterion_of(_preview(config))
         if criterion is not None and not criterion.picks_class:
             unfit.append("top1")
-    return {name: meter.build() for name, meter in config.meters.items() if name not in unfit}
+    return {name: meter for name, meter in config.meters.items() if name not in unfit}
 
 
 def _loss(config: Config, task_class: type[Task]) -> Any:

@@ -59,7 +59,7 @@ def combine(
 def _reduced(by_rank: list[Any], reduce: Any) -> Any:
     if isinstance(by_rank[0], list):
         return [item for items in by_rank for item in items]
-    stacked = torch.stack(by_rank)
+    stacked = torch.stack(torch.broadcast_tensors(*by_rank))  # an idle rank's may be a scalar
     return stacked if reduce is None else reduce(stacked)
 
 
