@@ -1,10 +1,11 @@
 """A step's time over that of a bare loop with the same fused optimizer.
 
-python benchmarks/step.py [mlp] [deep] [gpt]
+python benchmarks/step.py [mlp] [deep] [rollouts] [gpt]
 """
 
 import contextlib
 import io
+import itertools
 import sys
 import tempfile
 from functools import partial
@@ -87,26 +88,67 @@ def classifier_loops(model, loader) -> dict[str, Loop]:
     }
 
 
+def rollouts(steps: int, guard: str, tick) -> None:
+    """Before each update, the model acts on 32 single observations, with no gradient."""
+    model, observations = small_mlp(), torch.randn(steps, 32, 64)
+    optimizer = torch.optim.SGD(model.parameters(), **SGD, fused=True)
+    with scratch_run() as run, contextlib.ExitStack() as stack:
+        stack.enter_context(contextlib.redirect_stderr(io.StringIO()))
+        if guard == "watch":
+            stack.enter_context(hookreg.watch(run[1:]))
+        elif guard == "attach":
+            attached = stack.enter_context(hookreg.attach(model, optimizer, run[1:]))
+        for episode in observations:
+            with torch.no_grad():
+                actions = [model(x).softmax(0).multinomial(1).item() for x in episode]
+            rewards = (torch.tensor(actions) == episode[:, :10].argmax(1)).float()
+            losses = F.cross_entropy(model(episode), torch.tensor(actions), reduction="none")
+            loss = (losses * (rewards - rewards.mean())).mean()
+            if guard == "attach":
+                attached.step(loss)
+            else:
+                optimizer.zero_grad()
+                loss.backward()
+                optimizer.step()
+            tick()
+
+
 def gpt_loops(folder: str, steps: int) -> dict[str, Loop]:
     """The recipe's own model, optimizer and data. The bare loop has a constant learning rate."""
     text = Path(folder, "book.txt")
     text.write_text(" ".join(map(str, np.random.default_rng(0).integers(100, size=500_000))))
     recipe = "experiment=gpt", f"DATA.ROOT={text}", f"OPTIMIZER.max_iterations={steps}"
 
-    def bare(tick) -> None:
+    def bare(tick, *, attaches: bool = False) -> None:
         task = hookreg.build_task(hookreg.compose(recipe))
         size = task.config["DATA"]["TRAIN"]["BATCHSIZE_PER_REPLICA"]
-        for _, batch in zip(range(steps), DataLoader(task.train_data, size, True), strict=False):
-            task.optimizer.zero_grad()
-            task.model(batch["input_ids"], labels=batch["input_ids"]).loss.backward()
-            task.optimizer.step()
-            tick()
+        with scratch_run() as run, contextlib.ExitStack() as stack:
+            if attaches:
+                attached = stack.enter_context(hookreg.attach(task.model, task.optimizer, run[1:]))
+            for batch in itertools.islice(DataLoader(task.train_data, size, True), steps):
+                loss = task.model(batch["input_ids"], labels=batch["input_ids"]).loss
+                if attaches:
+                    attached.step(loss)
+                else:
+                    task.optimizer.zero_grad()
+                    loss.backward()
+                    task.optimizer.step()
+                tick()
+
+    def watched(tick) -> None:
+        with (
+            scratch_run() as run,
+            contextlib.redirect_stderr(io.StringIO()),
+            hookreg.watch(run[1:]),
+        ):
+            bare(tick)
 
     def ours(tick) -> None:
         with scratch_run(*recipe) as run:
             hookreg.run(hookreg.build_task(hookreg.compose(run[1:])), [Clock(tick)])
 
-    return {"bare loop": bare, "hookreg": ours}
+    attached = partial(bare, attaches=True)
+    return {"bare loop": bare, "hookreg": ours, "attach": attached, "watch": watched}
 
 
 def show(title: str, step: dict[str, float]) -> None:
@@ -123,10 +165,15 @@ def main(cases: list[str]) -> None:
     if "deep" in cases:
         loops = classifier_loops(deep_net(), ready_batches(60 * TURN, 64, 128, 128))
         show("24 x (Linear 128, LayerNorm, GELU), batch 64", interleave(loops))
+    if "rollouts" in cases:
+        loops = {
+            name: partial(rollouts, 150 * TURN, name) for name in ("bare loop", "attach", "watch")
+        }
+        show("The MLP, with 32 rollouts for each update", interleave(loops))
     if "gpt" in cases:
         with tempfile.TemporaryDirectory() as folder:
-            show("experiment=gpt", interleave(gpt_loops(folder, 15 * TURN)))
+            show("experiment=gpt", interleave(gpt_loops(folder, 5 * TURN)))
 
 
 if __name__ == "__main__":
-    main(sys.argv[1:] or ["mlp", "deep", "gpt"])
+    main(sys.argv[1:] or ["mlp", "deep", "rollouts", "gpt"])

@@ -147,7 +147,8 @@ def recorder(events, read=lambda task: None):
     def note(event):
         return lambda task, *_: events.append((event, read(task)))
 
-    return hook("recorder", **{event: note(event) for event in EVENTS if event != "on_log"})
+    everywhere = set(EVENTS) - {"on_batch_start", "on_log"}  # which have tests of their own
+    return hook("recorder", **{event: note(event) for event in everywhere})
 
 
 class Crash(Exception):

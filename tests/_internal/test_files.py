@@ -24,6 +24,7 @@ WRITERS = {
 }
 SAFE_BLOCKS = {"replacing", "replacing_path", "scratch_folder", "writing_in", "TemporaryDirectory"}
 OTHER_WRITERS = {
+    "data/streams.py: torch.save": "to memory",
     "explain/ranks/comparer.py: open": "the null device",
     "explain/ranks/last_words.py: open": "temporary files that are written in place",
     "explain/ranks/last_words.py: write_text": "a mark in a file that another rank holds open",

@@ -151,7 +151,7 @@ def test_help_lists_the_groups_and_the_users_options(command):
     write("conf/MODEL/mine.yaml", "NET: {name: mlp}")
     status, out, _ = command("train", "--config-dir", "conf", "--help")
     assert status == 0
-    assert "MODEL: convnet, custom, gpt, mine, mlp" in out
+    assert "MODEL: convnet, custom, gan, gpt, mine, mlp" in out
     assert all(f"\n{group}: " in out for group in ("DATA", "LOSS", "AMP", "HOOKS", "experiment"))
 
 

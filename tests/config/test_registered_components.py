@@ -57,7 +57,7 @@ def test_a_run_is_made_of_registered_parts_from_the_command_line(command):
 def test_help_lists_what_is_registered(command):
     write("mine.py", MINE)
     shown = command("train", "IMPORTS=[mine.py]", "--help").out
-    assert "models: convnet, gpt, mlp, my_net, pooled_convnet" in shown
+    assert "models: convnet, gan, gpt, mlp, my_net, pooled_convnet" in shown
     assert "tasks: causal_lm, detection, own_loss" in shown and "check_nan, checkpoint" in shown
 
 
