@@ -9,7 +9,7 @@ from functools import cache
 from torch import Tensor, nn
 from torch.nn.parallel import DataParallel, DistributedDataParallel
 
-from hookreg._internal.torch_internals import COMPILED_CHILD
+from hookreg._internal.torch_internals import COMPILED_CHILD, child_dict
 
 MODULE_INTERNALS = frozenset(vars(nn.Module()))
 
@@ -18,7 +18,7 @@ def wrappers(model: nn.Module) -> list[nn.Module]:
     """Return `model` and each module inside its torch.compile and data-parallel wrappers."""
     if isinstance(model, DataParallel | DistributedDataParallel):
         return [model, *wrappers(model.module)]
-    compiled = dict(model.named_children()).get(COMPILED_CHILD)
+    compiled = child_dict(model).get(COMPILED_CHILD)
     return [model] if compiled is None else [model, *wrappers(compiled)]
 
 

@@ -94,6 +94,11 @@ else:
 local_batch_norm = nn.BatchNorm1d.forward
 
 
+def child_dict(module: nn.Module) -> Mapping[str, nn.Module | None]:
+    children = module._modules
+    return children if isinstance(children, dict) else dict(module.named_children())  # scripted
+
+
 def buffer_dict(module: nn.Module) -> dict[str, Tensor | None]:
     """Return the module's live `_buffers`, None entries included. Assigning rebinds a buffer."""
     buffers: Any = module._buffers
@@ -176,6 +181,9 @@ def push_function_mode(mode: object) -> bool:
 
     It is not pushed above a mode of another kind, whose `with` block would pop the wrong one.
     """
+    if not _count_modes():
+        _push_mode(mode)
+        return True
     modes = [_pop_mode() for _ in range(_count_modes())]
     for other in reversed(modes):
         _push_mode(other)
@@ -188,11 +196,13 @@ def push_function_mode(mode: object) -> bool:
 
 def remove_function_mode(mode: object) -> bool:
     """Take a mode off the stack, wherever it lies, and return whether it was there."""
-    modes = [_pop_mode() for _ in range(_count_modes())]
-    for other in reversed(modes):
-        if other is not mode:
-            _push_mode(other)
-    return any(other is mode for other in modes)
+    if not _count_modes():
+        return False
+    if (top := _pop_mode()) is mode:
+        return True
+    was_there = remove_function_mode(mode)
+    _push_mode(top)
+    return was_there
 
 
 # Autograd, which numbers its nodes as the forward pass makes them.

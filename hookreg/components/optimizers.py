@@ -128,7 +128,7 @@ def _start_momentum_at_zero(optimizer: Optimizer, *_: object) -> None:
 
     Fused SGD otherwise fails on a parameter whose first gradient comes later than the others'.
     """
-    if len(optimizer.state) == sum(len(group["params"]) for group in optimizer.param_groups):
+    if len(optimizer.state) == sum([len(group["params"]) for group in optimizer.param_groups]):
         return
     for group in optimizer.param_groups:
         for parameter in group["params"]:

@@ -39,6 +39,9 @@ class Services(Protocol):
     def pause(self, hook: Any, until: float = math.inf) -> None:
         """From the next step, skip the hook's step events until that iteration or a new phase."""
 
+    def spare_batches(self, hook: Any, count: float = math.inf) -> None:
+        """In `see_batch`, skip the hook for the next `count` training batches of this pass."""
+
     def attempt(self, hook: Any, check: Callable[[], object]) -> None:
         """Run `check` without gradients or autocast. If it raises, turn the hook off."""
 

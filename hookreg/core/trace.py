@@ -98,15 +98,15 @@ class Tracer:
             sys.setprofile(None)
         return was_on
 
-    @contextmanager
-    def paused(self) -> Iterator[None]:
-        """Record nothing inside the block, and go on after it unless the calls have been taken."""
-        was_on, calls = self.stop(), self._calls
-        try:
-            yield
-        finally:
-            if was_on and calls is self._calls:
-                self.start()
+    def pause(self) -> object:
+        """Stop recording, and return what `resume` takes."""
+        self.stop()
+        return self._calls
+
+    def resume(self, paused: object) -> None:
+        """Go on recording, unless the calls have been taken since the pause."""
+        if paused is self._calls:
+            self.start()
 
     def take(self) -> list[TracedCall] | None:
         """Stop, and return and forget the calls. The result is None if there were none."""

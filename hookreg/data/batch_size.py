@@ -46,7 +46,7 @@ class BatchSizer:
 
     def measure(self, batch: BatchRecord, value: Any, loaded: int | None = None) -> None:
         """Set `batch.size` and `batch.layout` from `value`, of which the loader read `loaded`."""
-        if not self._may_be_time_first and (rows := _rows_of_pair(value)) and rows == loaded:
+        if not self._may_be_time_first and (rows := _rows_of_pair(value, loaded)):
             batch.size, batch.layout = rows, "rows"
             return
         inputs, target = _input_of(value), target_of(value)
@@ -112,8 +112,15 @@ def _may_be_sequences(tensor: Any) -> bool:
     return tensor.ndim == 3 or (tensor.ndim == 2 and not tensor.is_floating_point())
 
 
-def _rows_of_pair(batch: Any) -> int | None:
-    """Return the rows of the input of an ordinary (input, target) batch, quickly."""
-    if type(batch) in (list, tuple) and batch and type(first := batch[0]) is Tensor:
-        return first.shape[0] if first.ndim and not first.is_nested else None
-    return None
+def _rows_of_pair(batch: Any, loaded: int | None) -> int | None:
+    """Return the rows of an ordinary (input, target) batch that leaves no doubt, quickly."""
+    if type(batch) is dict and len(batch) == 2:
+        batch = batch.get("input"), batch.get("target")
+    if not (type(batch) in (list, tuple) and batch and (rows := _rows(batch[0]))):
+        return None
+    is_confirmed = len(batch) == 2 and _rows(batch[1]) == rows if loaded is None else rows == loaded
+    return rows if is_confirmed else None
+
+
+def _rows(value: Any) -> int | None:
+    return value.shape[0] if type(value) is Tensor and value.ndim and not value.is_nested else None

@@ -125,7 +125,8 @@ class LoaderFeed(BatchSource):
         return None if indices is None else FailedRead(self.loader.dataset, indices)
 
     def advance(self, batches: Sequence[BatchRecord]) -> None:
-        self.position += sum(not batch.is_filler for batch in batches)
+        for batch in batches:
+            self.position += not batch.is_filler
 
     def next_epoch(self) -> None:
         super().next_epoch()

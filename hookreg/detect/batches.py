@@ -147,7 +147,7 @@ class DataDetector(Detector):
         self.begin()
 
     def next_look(self, task: Task) -> float:
-        return math.inf  # `see_batch` chooses its batches, and is never paused
+        return math.inf  # `see_batch` chooses its own batches
 
     def see_batch(self, task: Task, batch: BatchRecord) -> None:
         place = batch.split, batch.epoch
@@ -158,18 +158,24 @@ class DataDetector(Detector):
         self._conclude(task, going_on=place)
         if place not in self._passes:
             if not self._wants(batch.split):
+                task.services.spare_batches(self)
                 return
             self._passes[place] = _Pass()
         this = self._passes[place]
         # A script may train on one batch several times.
         if this.is_over or (batch.number is not None and batch.number == this.last_number):
             return
-        number, this.last_number = this.batches, batch.number
-        this.batches += 1
+        if batch.number is not None and this.last_number is not None:
+            this.spared = min(max(batch.number - this.last_number - 1, 0), this.spared)
+        number, this.last_number = this.batches + this.spared, batch.number
+        this.batches = number + 1
         this.facts = this.facts or BatchRecord(loader=batch.loader, split=place[0], epoch=place[1])
         if number >= this.due:
             this.due = number + 1 + number // self.first_batches * 4
             task.services.attempt(self, partial(self._look, task, batch, number))
+        this.spared = this.due - this.batches if batch.split == "train" else 0
+        if this.spared:
+            task.services.spare_batches(self, this.spared)
 
     def _look(self, task: Task, batch: BatchRecord, number: int) -> None:
         rows = Batch(task, batch, self.sample_of(batch))
@@ -207,6 +213,7 @@ class _Pass:
 
     batches: int = 0
     due: int = 0  # the next batch to look at
+    spared: int = 0  # the batches since the last that it has asked not to be shown
     last_number: int | None = None
     facts: BatchRecord | None = None  # with no tensors. None once it has been judged
     is_over: bool = False

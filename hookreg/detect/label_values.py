@@ -60,6 +60,7 @@ class LabelValues(DataDetector):
                 self._datasets.add(batch.loader.dataset_id)
             # Labels that differ, and that have shown every class or are no classes, say no more.
             if len(self._loaded) > 1 and len(self._trained) >= self._classes:
+                task.services.spare_batches(self, 16)  # a later trace may show more classes
                 return
         super().see_batch(task, batch)
 

@@ -40,6 +40,7 @@ class LoaderUse(Detector):
         return math.inf
 
     def see_batch(self, task: Task, batch: BatchRecord) -> None:
+        task.services.spare_batches(self)
         if batch.loader is None or not batch.calls or len(self._trained) > 8:
             return
         dataset = batch.loader.dataset_id

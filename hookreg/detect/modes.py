@@ -85,6 +85,7 @@ class Modes(Detector):
             self.warn(task, name, finding(KIND, what, next(lines, None), fix, module=name))
 
     def see_batch(self, task: Task, batch: BatchRecord) -> None:
+        task.services.spare_batches(self)
         if batch.loader is None or not batch.calls:
             return
         if batch.split == "train":

@@ -78,6 +78,7 @@ class NotLearning(Detector):
             self._look(task)
 
     def see_batch(self, task: Task, batch: BatchRecord) -> None:
+        task.services.spare_batches(self)
         # Only the last evaluation is judged. Where the run's length is unknown, any may be that.
         if batch.split == "train" or not self.takes_labels or task.where < 1:
             return

@@ -50,6 +50,7 @@ class Scoring(TraceDetector):
                 self._targets.append((float(target.float().mean()), float(target.float().std())))
 
     def see_batch(self, task: Task, batch: BatchRecord) -> None:
+        task.services.spare_batches(self, 64)  # an evaluation may have used no loader
         if len(task.run_state.script.scores) > self._checked:
             self.on_end(task)
 

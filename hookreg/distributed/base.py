@@ -44,11 +44,11 @@ class Parallelism:
     def __init__(self, task: Task) -> None:
         self.task = task
         self.is_primary = task.rank == 0
-        self._filler = ExitStack()  # open while a padding batch is run
+        self._filler: ExitStack | None = None  # open while a padding batch is run
 
     def close(self, *, failed: bool) -> None:
         """Undo all changes that were made to the user's objects."""
-        self._filler.close()
+        self._end_filler()
 
     def gather(self, value: Value) -> list[Value]:
         return [value]
@@ -85,9 +85,15 @@ class Parallelism:
         return batches
 
     def begin_batch(self) -> None:
-        self._filler.close()
+        self._end_filler()
         if self.task.last_batch.is_filler and self.task.train:
+            self._filler = ExitStack()
             self._filler.enter_context(left_out_of_statistics(self.task.root_modules()))
+
+    def _end_filler(self) -> None:
+        if (filler := self._filler) is not None:
+            self._filler = None
+            filler.close()
 
     def end_test_batch(self) -> None:
         pass
@@ -97,7 +103,7 @@ class Parallelism:
 
     def abandon_step(self) -> None:
         """Forget a step that may have been cut short."""
-        self._filler.close()
+        self._end_filler()
 
     def take_turns(self, work: Callable[[], object] | None) -> bool:
         """Run each rank's `work` in turn until one returns true, and return whether one did.
@@ -142,7 +148,7 @@ class Parallelism:
 
         All ranks then have the same gradients.
         """
-        self._filler.close()
+        self._end_filler()
         return step.divisor(step.weight), [], []
 
     def all_reduce_gradients(self) -> None:

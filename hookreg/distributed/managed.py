@@ -248,7 +248,7 @@ class ManagedDataParallel(DataParallel):
             parameter.requires_grad, parameter.grad = False, None
 
     def reduce(self, step: StepRecord) -> Reduction:
-        self._filler.close()
+        self._end_filler()
         ranks, self._unused = self._receive_with_gradients(), ()
         if any(flags.dropped_out for flags in ranks.flags):
             return 0.0, ranks.flags, []

@@ -18,6 +18,7 @@ from hookreg.checkpoint.portable import portable
 from hookreg.core.errors import first_line
 from hookreg.core.hook import EVENTS, Hook, Stage, handles
 from hookreg.core.ordering import order_hooks
+from hookreg.core.records import BatchRecord
 from hookreg.core.task import Task
 from hookreg.engine import alternation, closure
 
@@ -34,7 +35,7 @@ class Dispatcher:
 
     def __init__(self, task: Task, hooks: Sequence[Hook]) -> None:
         self.task = task
-        self._sections = task.sections
+        self._sections, self._device_type = task.sections, task.device.type
         self._turned_off: set[int] = set()  # the ids of hooks
         self.plan = order_hooks(hooks)
         self.active = [hook for hook in self.plan if task.rank == 0 or not hook.primary_only]
@@ -48,8 +49,12 @@ class Dispatcher:
         }
         self.next_change = math.inf  # the iteration at which `apply_pauses` has work to do
         self.unpause_all()
+        self._batches = 0  # that have been shown to the hooks
+        self._pass: object = None  # of the latest of those, if it was trained on
+        self._spared_until: dict[int, float] = {}  # by the hook's id
         local = [hook for hook in self.handling("on_backward") if hook.rank_local]
         self.last_rank_local = local[-1] if local else None
+        self.may_modify_gradients = any(x.stage is _MODIFY for x in self.handling("on_backward"))
         self.may_modify_loss = any(x.stage is _MODIFY for x in self.handling("on_loss_and_meter"))
 
     def _handler(self, hook: Hook, event: str) -> Any:
@@ -70,7 +75,7 @@ class Dispatcher:
         """Run a check without gradients or autocast. If it raises, turn its hook off."""
         if id(hook) in self._turned_off:
             return
-        had_gradients, kind = torch_internals.swap_grad_mode(False), self.task.device.type
+        had_gradients, kind = torch_internals.swap_grad_mode(False), self._device_type
         try:
             if torch.is_autocast_enabled(kind):
                 with torch.autocast(kind, enabled=False):
@@ -93,11 +98,28 @@ class Dispatcher:
     @contextmanager
     def muted(self) -> Iterator[None]:
         """Fire no event of a step inside the block."""
-        self._handlers.update({event: [] for event in (*_STEP_EVENTS, "see_batch")})
+        self._handlers.update({event: [] for event in _STEP_EVENTS})
         try:
             yield
         finally:
             self.unpause_all()
+
+    def spare_batches(self, hook: Hook, count: float) -> None:
+        if self._pass is not None:
+            self._spared_until[id(hook)], self._next_return = self._batches + count + 1, 0.0
+
+    def show_batch(self, batch: BatchRecord) -> None:
+        """Fire `see_batch`, for the hooks that have not asked to be spared this training batch."""
+        self._batches += 1
+        this_pass = (batch.epoch, batch.loader) if batch.split == "train" else None
+        if this_pass != self._pass:
+            self._pass, self._spared_until, self._next_return = this_pass, {}, 0.0
+        if self._batches >= self._next_return:
+            spared = {key: x for key, x in self._spared_until.items() if x > self._batches}
+            self._spared_until, self._next_return = spared, min(spared.values(), default=math.inf)
+            handlers = self._all_handlers["see_batch"]
+            self._handlers["see_batch"] = [x for x in handlers if id(x[0]) not in spared]
+        self.fire("see_batch", batch)
 
     def pause(self, hook: Hook, until: float) -> None:
         self._paused[id(hook)], self.next_change = until, 0
@@ -106,6 +128,7 @@ class Dispatcher:
         self._handlers: dict[str, list[tuple[Hook, Any, str]]] = dict(self._all_handlers)
         self._paused: dict[int, float] = {}  # by id, since a hook that is a dataclass has no hash
         self.next_change = math.inf
+        self._next_return = 0.0  # the batch at which `show_batch` has to list its hooks again
 
     def apply_pauses(self, iteration: int) -> None:
         """Apply or end pauses before a step, so that a hook gets all of its events or none."""
@@ -115,14 +138,16 @@ class Dispatcher:
             self._handlers[event] = [x for x in self._all_handlers[event] if id(x[0]) not in paused]
 
     def fire(self, event: str, *arguments: object) -> None:
+        if not (handlers := self._handlers[event]):
+            return
         task, sections = self.task, self._sections
         outer = sections.detail
         try:
             if sections.listeners:
-                for hook, handler, sections.detail in self._handlers[event]:
+                for hook, handler, sections.detail in handlers:
                     self._call_timed(hook, handler, *arguments)
             else:
-                for hook, handler, sections.detail in self._handlers[event]:  # noqa: B007
+                for hook, handler, sections.detail in handlers:  # noqa: B007
                     handler(task, *arguments)
         except Exception as error:
             error.add_note(self._note(hook, event))

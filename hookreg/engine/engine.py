@@ -656,7 +656,7 @@ class Engine:
             self.state.sections.enter(OTHER)
         step.accumulating = step.is_open
         if is_new and not step.last_batch.is_filler:
-            self.hooks.fire("see_batch", step.last_batch)
+            self.hooks.show_batch(step.last_batch)
         self.fire("on_step")
         if step.accumulating:
             step.last_batch.model_output = None  # or a step would hold all its outputs at once
@@ -671,7 +671,7 @@ class Engine:
         """Show the hooks a batch of the host's own evaluation."""
         if batch.trace is not None:
             self.hooks.fire("see_trace", batch)
-        self.hooks.fire("see_batch", batch)
+        self.hooks.show_batch(batch)
 
     def undo_step(self) -> bool:
         """Undo the open step as far as possible. Return False if no step is open."""

@@ -47,6 +47,9 @@ class HookServices:
     def pause(self, hook: Hook, until: float = math.inf) -> None:
         self.dispatcher.pause(hook, until)
 
+    def spare_batches(self, hook: Hook, count: float = math.inf) -> None:
+        self.dispatcher.spare_batches(hook, count)
+
     def attempt(self, hook: Hook, check: Callable[[], object]) -> None:
         self.dispatcher.attempt(hook, check)
 

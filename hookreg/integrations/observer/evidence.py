@@ -5,15 +5,14 @@ from __future__ import annotations
 import ctypes
 import sys
 import weakref
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Hashable, Iterable
-from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.multiprocessing.reductions import StorageWeakRef
 
-_Storage = tuple[torch.device, int]
 _TRIM_HEAP = getattr(ctypes.CDLL(None), "malloc_trim", None) if sys.platform == "linux" else None
 
 
@@ -32,23 +31,31 @@ def key_of(tensor: Tensor) -> Hashable:
     return StorageWeakRef(tensor.untyped_storage()), *place
 
 
+class _Kept(weakref.ref[Tensor]):
+    """A weak reference to a kept tensor, which knows the memory that it counts for."""
+
+    __slots__ = ("address", "device", "size")
+    __hash__ = object.__hash__  # and not the tensor's, whose comparison is no truth value
+    __eq__ = object.__eq__
+    device: torch.device
+    address: int
+    size: int
+
+
 class Evidence:
     """Keeps tensors alive within a memory budget per device. Each counts until it is freed."""
 
     def __init__(self, megabytes: float) -> None:
         self.limit = int(megabytes * 2**20)
-        self.used = Counter[torch.device]()  # bytes
-        self._holders = Counter[_Storage]()
+        self.used = defaultdict[torch.device, int](int)  # bytes
+        self._holders: dict[int, int] = {}  # the number of kept tensors, by their storage's address
         self._released = 0  # bytes on the CPU, since the heap was last trimmed
-        self._references: dict[int, weakref.ref[Tensor]] = {}
-
-    def has_room(self, tensor: Tensor) -> bool:
-        """Return whether a copy of the tensor would fit."""
-        return is_dense(tensor) and self.used[tensor.device] + tensor.nbytes <= self.limit
+        self._references: set[_Kept] = set()
 
     def copy(self, tensor: Tensor) -> Tensor | None:
         """Return a detached copy of the tensor, or None if the budget has no room for one."""
-        return self._counted(tensor.detach().clone()) if self.has_room(tensor) else None
+        has_room = is_dense(tensor) and self.used[tensor.device] + tensor.nbytes <= self.limit
+        return self._counted(tensor.detach().clone()) if has_room else None
 
     def keep(self, tensor: Tensor) -> Tensor | None:
         """Return the tensor detached, or None if the budget has no room for it."""
@@ -57,7 +64,7 @@ class Evidence:
         if type(tensor) is nn.Parameter:  # which the model keeps alive anyway
             return tensor.detach()
         storage = tensor.untyped_storage()
-        is_counted = (tensor.device, storage.data_ptr()) in self._holders
+        is_counted = storage.data_ptr() in self._holders
         if is_counted or self.used[tensor.device] + storage.nbytes() <= self.limit:
             return self._counted(tensor.detach())
         return self.copy(tensor)  # it may be a small view of a large tensor
@@ -73,18 +80,17 @@ class Evidence:
             _TRIM_HEAP(0)
 
     def _counted(self, tensor: Tensor) -> Tensor:
-        storage = tensor.untyped_storage()
-        key, size = (tensor.device, storage.data_ptr()), storage.nbytes()
-        self.used[key[0]] += size * (key not in self._holders)
-        self._holders[key] += 1
-        self._references[id(tensor)] = weakref.ref(
-            tensor, partial(self._free, id(tensor), key, size)
-        )
+        storage, kept = tensor.untyped_storage(), _Kept(tensor, self._free)
+        kept.device, kept.address, kept.size = tensor.device, storage.data_ptr(), storage.nbytes()
+        if not (holders := self._holders.get(kept.address, 0)):
+            self.used[kept.device] += kept.size
+        self._holders[kept.address] = holders + 1
+        self._references.add(kept)
         return tensor
 
-    def _free(self, identity: int, key: _Storage, size: int, _: object) -> None:
-        del self._references[identity]
-        self._holders[key] -= 1
-        if not self._holders[key]:
-            del self._holders[key]
-            self.used[key[0]] -= size
+    def _free(self, kept: Any) -> None:
+        self._references.remove(kept)
+        if (holders := self._holders.pop(kept.address) - 1) > 0:
+            self._holders[kept.address] = holders
+        else:
+            self.used[kept.device] -= kept.size

@@ -7,7 +7,6 @@ change which kernels run.
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Iterable
-from dataclasses import replace
 from types import FrameType
 from typing import Any
 
@@ -45,6 +44,7 @@ _PARTIAL = {
     "logit",
     "div",
 }
+_PLAIN = {type(None), bool, int, float, str}
 _IN_PLACE = {f"__i{x}__" for x in ("add", "sub", "mul", "div", "truediv", "pow")} | {"__setitem__"}
 
 
@@ -67,7 +67,8 @@ class LossCode(TorchFunctionMode):
 
     def start(self) -> None:
         """Begin or go on recording."""
-        self.hide_from_compiler()
+        if not self._is_hidden_from_dynamo:
+            self.hide_from_compiler()
         if self._count < MAX_OPERATIONS:
             self._is_pushed = self._is_pushed or torch_internals.push_function_mode(self)
             self.is_on = self._is_pushed
@@ -95,7 +96,9 @@ class LossCode(TorchFunctionMode):
 
     def sources(self, tensors: Iterable[Tensor]) -> list[LossOperation]:
         """Return the recorded operations that have returned these tensors."""
-        operands = (self._results.get(_key(x)) for x in tensors if self._results and x.grad_fn)
+        if not self._results:
+            return []
+        operands = [self._results.get(_key(x)) for x in tensors if x.grad_fn]
         return [x.source for x in operands if x is not None and x.source is not None]
 
     def take(self, loss: Tensor, others: Iterable[LossOperation]) -> list[LossOperation] | None:
@@ -189,14 +192,18 @@ class LossCode(TorchFunctionMode):
         if not tensors or (written is None and any(x is tensors[0] for x in arguments[0])):
             return
         operands: list[Operand] = []
-        given = self._with_operands(arguments, operands, written)
+        args, kwargs = arguments
+        given = (
+            self._with_operands(args, operands, written),
+            self._with_operands(kwargs, operands, written),
+        )
         line = users_line(calling_frame())
         self._count += 1
         operation = LossOperation(name.strip("_"), function, given, operands, [], line, self._count)
         for place, tensor in enumerate(tensors):
             operation.results.append(result := self._new_operand(tensor))
             # A twin, since an operation and its result that held each other would make a cycle.
-            twin = replace(result, source=operation, place=place)
+            twin = Operand(result.value, result.version, result.requires_grad, operation, place)
             if tensor.grad_fn is None:
                 self._data[key_of(tensor)] = twin
             else:
@@ -209,7 +216,10 @@ class LossCode(TorchFunctionMode):
             operands.append(first if first and not operands else self._operand(value))
             return operands[-1]
         if type(value) is dict:
-            return {key: self._with_operands(x, operands, first) for key, x in value.items()}
+            nested = {key: x for key, x in value.items() if type(x) not in _PLAIN}
+            return value | {
+                key: self._with_operands(x, operands, first) for key, x in nested.items()
+            }
         if type(value) in (list, tuple):
             return type(value)([self._with_operands(x, operands, first) for x in value])
         return value

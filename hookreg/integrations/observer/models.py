@@ -7,9 +7,10 @@ import math
 import re
 import time
 import weakref
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import islice
 from types import FrameType
 from typing import TYPE_CHECKING, Any
@@ -51,6 +52,16 @@ class Invocation:
     trace: list[TracedCall] | None = None  # of an evaluation
     graphs_kept: int = 0  # of the calls before it
 
+    def twin(self) -> Invocation:
+        """Return a copy whose record of the call is its own, and has no output."""
+        twin, call = object.__new__(Invocation), self.call
+        vars(twin).update(vars(self))
+        twin.call = ModelCall(
+            *(call.module, call.training, call.args, call.kwargs, call.random, call.autocast),
+            *(None, call.gradients, call.has_graph, call.line, call.has_arguments),
+        )
+        return twin
+
 
 class Model:
     """Tracks a top-level module that a script calls, by weak reference so that it can be freed."""
@@ -66,7 +77,9 @@ class Model:
         self._weights: float | None = None  # a sum of some, at its latest call with no optimizer
         self._stamp: tuple[int, int] | None = None
         self.drops = 0  # times in a row that its gradients were cleared with no step
-        self.recent: dict[str, deque[Invocation]] = {}  # the last calls of each part
+        # The last calls of each part.
+        self.recent = defaultdict[str, deque[Invocation]](partial(deque, maxlen=2))
+        self.repeats: dict[object, int] = {}  # of its calls without gradients, by mode and line
         self.buffers: BufferSnapshot | None = None  # from before its calls, until it has a run
         self.device = _first_device(root)
 

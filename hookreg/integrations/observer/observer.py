@@ -5,9 +5,8 @@ from __future__ import annotations
 import threading
 import weakref
 from collections import defaultdict, deque
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
-from dataclasses import replace
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import ExitStack
 from functools import partial
 from itertools import chain, count, islice
 from types import FrameType
@@ -46,6 +45,8 @@ from hookreg.integrations.observer.top_level import OnReturn, TopLevelCalls, cal
 
 MAX_CALLS = 1024  # that are kept whole for one backward pass, each with 5 kB of random state
 MAX_EVENTS = 256  # of one step
+_CLOSE_LOOKS = 64  # at the calls without gradients from one line
+_ROUTINE_SHARE = 256  # a tensor of more than one part in so many of the budget has to be counted
 
 
 class Listener:
@@ -105,7 +106,7 @@ class Observer:
         self._over_budget = weakref.WeakSet[Invocation]()  # they hold tensors that had no room
         self._evaluations: dict[Model, Invocation] = {}  # unless a backward pass follows
         self._running: set[str] = set()  # the events that are under way
-        self._pauses = 0
+        self.pauses = 0
         self._listening = ExitStack()
 
     def start(self, *, hears_calls: bool = True) -> None:
@@ -123,18 +124,9 @@ class Observer:
         self.tracer.take()
         self._listening.close()
 
-    @contextmanager
-    def paused(self) -> Iterator[None]:
+    def paused(self) -> Paused:
         """Observe nothing inside the block, where hookreg and the hooks do their own work."""
-        self._pauses += 1
-        was_recording = self.loss_code.stop()
-        try:
-            with self.tracer.paused(), self.calls.paused():
-                yield
-        finally:
-            self._pauses -= 1
-            if was_recording and (self.awaits_backward or self.loss_code.scores.is_on):
-                self.loss_code.start()
+        return Paused(self)
 
     def add_model(self, root: nn.Module, label: str, called_as: str | None = None) -> Model:
         """Follow a module and its parts from now on, in place of any model inside it.
@@ -163,32 +155,67 @@ class Observer:
         if isinstance(called, DistributedDataParallel):
             self._wrappers[unwrap(called)] = weakref.ref(called)
             return None
-        if not isinstance(called, Hashable):  # a dataclass, which can hold no trained model
+        if type(called).__hash__ is None:  # a dataclass, which can hold no trained model
             return None
-        owner = self._owners[called] if called in self._owners else self._discover(called, frame)
+        try:
+            owner = self._owners[called]
+        except KeyError:
+            owner = self._discover(called, frame)
         if owner is None:
             return None
         (model, name), was_recording = owner, self.loss_code.stop()
         if model is None or not model.is_alive or model.device_for(args).type == "meta":
             return partial(self._after_call, None, was_recording)
-        if wrapper := self._wrappers.get(model.root):
+        root, has_graph = model.root, torch.is_grad_enabled()
+        if self._wrappers and (wrapper := self._wrappers.get(root)):
             model.ddp = wrapper
         self.listener.before_call(model)
-        self.latest = self._record(model, name, args, torch_internals.call_keywords(frame))
         # A part may be evaluated alone. One that is kept in eval mode still trains with its model.
-        is_trained = model.root.training and torch.is_grad_enabled()
-        self.latest.call.training = is_trained or unwrap(called).training
-        model.recent.setdefault(name, deque(maxlen=2)).append(self.latest)
+        use = Use((root.training and has_graph) or unwrap(called).training, has_graph)
+        kwargs, line = torch_internals.call_keywords(frame), None if all(use) else users_line(frame)
+        if is_routine := not has_graph and self._is_routine(model, use, line, args, kwargs):
+            copies = tuple(map(Tensor.clone, args))
+            call = ModelCall(name, use.training, copies, {}, *_conditions(model), line=line)
+            self.latest = Invocation(model, name, call, None, [])
+        else:
+            self.latest = self._record(model, name, args, kwargs)
+            self.latest.call.training, self.latest.call.line = use.training, line
+        model.recent[name].append(self.latest)
         self.awaits_backward = False
-        self.script.note_call(
-            self.latest, [x for x in args[:1] if isinstance(x, Tensor) and is_dense(x)], frame
-        )
+        self.script.note_call(model.record, use, line)
+        self._timing.before_call(model.record)
+        if is_routine:
+            return partial(self._after_routine_call, model.record, was_recording)
+        first = next((x for x in args[:1] if line and isinstance(x, Tensor) and is_dense(x)), None)
+        self.script.note_place(self.latest, first, frame)
         if self._is_for_detectors:
             self._start_tracing(self.latest)
         else:
             self.listener.on_call(self.latest, users_line(frame))
-        self._timing.before_call(model.record)
         return partial(self._after_call, self.latest, was_recording)
+
+    def _is_routine(
+        self, model: Model, use: Use, line: str | None, args: tuple[Any, ...], kwargs: object
+    ) -> bool:
+        """Return whether a call without gradients has nothing new to show, as in a rollout.
+
+        It is only counted, and its few small arguments are copied to trace a NaN or a crash.
+        """
+        kind = use, line, model.record.backwards > 0
+        model.repeats[kind] = repeats = model.repeats.get(kind, 0) + 1
+        if repeats <= _CLOSE_LOOKS or kwargs or self._evaluations or not self._is_for_detectors:
+            return False
+        for x in args:
+            if not is_dense(x) or x.requires_grad or x.nbytes * _ROUTINE_SHARE > self.evidence.limit:
+                return False
+        return not self.loss_code.scores.is_on and self.loaders.match(args) is None
+
+    def _after_routine_call(self, record: ModelRecord, was_recording: bool, _: object) -> None:
+        self._timing.after_call(record)
+        record.uses[record.last_use] += 1
+        record.evaluations[record.last_use] += record.backwards > 0
+        if was_recording:
+            self.loss_code.start()
 
     def _start_tracing(self, invocation: Invocation) -> None:
         """Trace a few of a model's training passes, and its first evaluation in each mode."""
@@ -230,10 +257,10 @@ class Observer:
         self, model: Model, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Invocation:
         tensors = [x for given in (*args, *kwargs.values()) for x in find_tensors(given) or ()]
-        kind = model.device.type
         match = self.loaders.match(tensors)
         self._end_evaluations(unless=match)
-        self._let_go(model)
+        if self._over_budget:
+            self._let_go(model)
         fits, is_copied = [], torch.is_grad_enabled()
 
         def keep(tensor: Tensor) -> Tensor:
@@ -244,12 +271,12 @@ class Observer:
             kept = tensor.detach() if kept is None else kept
             return kept.requires_grad_() if tensor.requires_grad else kept
 
-        cast = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
+        random, cast = _conditions(model)
         call = ModelCall(name, True, (), {}, {}, cast, has_arguments=False)
         if len(self._awaiting) < MAX_CALLS:
             call.args = tuple([kept_argument(keep, value) for value in args])
             call.kwargs = {key: kept_argument(keep, value) for key, value in kwargs.items()}
-            call.random, call.has_arguments = rng.torch_state(model.device), True
+            call.random, call.has_arguments = random, True
         invocation = Invocation(model, name, call, match, self.loss_code.sources(tensors))
         if not all(fits):
             self._over_budget.add(invocation)
@@ -269,7 +296,7 @@ class Observer:
             self._timing.after_call(noted.model.record)
             tensors = tensors_in(output)
             # `noted` stays among the model's recent calls, which keep no output.
-            invocation = replace(noted, call=replace(noted.call))
+            invocation = noted.twin()
             invocation.call.output = map_tensors(Tensor.detach, output)
             if noted.trace is not None:
                 noted.trace, invocation.trace = None, self.tracer.take()
@@ -380,7 +407,7 @@ class Observer:
         if (not is_first) if match is None else True in match.loaded.source.epochs:
             return
         scores = next((x for x in tensors_in(invocation.call.output) if x.ndim == 2), None)
-        own = replace(invocation, call=replace(invocation.call, output=None))
+        own = invocation.twin()
         own.graphs_kept = len(self._awaiting)
         first = self._evaluations.setdefault(invocation.model, own)
         first.call.output = first.call.output if scores is None else self.evidence.keep(scores)
@@ -403,7 +430,7 @@ class Observer:
 
         While there are probes, it returns a function to call once the event is over.
         """
-        norms = {key: [measure()] for key, measure in self.probes.items()}
+        norms = {key: [measure()] for key, measure in self.probes.items()} if self.probes else {}
         self.events.append((Event(name, users_line(frame) or None, value), norms))
         self.event_count += 1
         return partial(self._measure_again, norms) if norms else None
@@ -413,7 +440,7 @@ class Observer:
             norms[key].append(self.probes[key]())
 
     def _hear(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> After | None:
-        if self._pauses or threading.get_ident() != self.calls.thread or name in self._running:
+        if self.pauses or threading.get_ident() != self.calls.thread or name in self._running:
             return None
         if torch_internals.backward_pass_id() is not None:  # as in activation checkpointing
             return None
@@ -495,6 +522,13 @@ class Observer:
             self.loss_code.start()
 
 
+def _conditions(model: Model) -> tuple[rng.RandomState, torch.dtype | None]:
+    """Return the random state and the autocast type that a model is about to be called with."""
+    kind = model.device.type
+    cast = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
+    return rng.torch_state(model.device), cast
+
+
 def _call_each(afters: Iterable[After | None], result: Any) -> None:
     for after in filter(None, afters):
         after(result)
@@ -502,3 +536,26 @@ def _call_each(afters: Iterable[After | None], result: Any) -> None:
 
 def _on_success(after: Callable[[Any], object]) -> After:
     return lambda result: None if result is FAILED else _call_each([after], result)  # type: ignore[list-item]
+
+
+class Paused:
+    """The context manager of `Observer.paused`: a class, as each step enters it several times."""
+
+    def __init__(self, observer: Observer) -> None:
+        self._observer = observer
+
+    def __enter__(self) -> None:
+        observer = self._observer
+        observer.pauses += 1
+        self._was_recording = observer.loss_code.stop()
+        self._trace = observer.tracer.pause() if observer.tracer.is_on else None
+        self._was_listening = observer.calls.listen(False)
+
+    def __exit__(self, *_: object) -> None:
+        observer = self._observer
+        observer.calls.listen(self._was_listening)
+        if self._trace is not None:
+            observer.tracer.resume(self._trace)
+        observer.pauses -= 1
+        if self._was_recording and (observer.awaits_backward or observer.loss_code.scores.is_on):
+            observer.loss_code.start()

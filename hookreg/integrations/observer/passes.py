@@ -73,7 +73,8 @@ class PassObserver(Observer):
             _join(invocation, each)
         if reached:
             self.listener.before_backward(each)
-        self.limit_outputs(x.call for x in reached)
+        if not each.seen_by:  # a run does so itself, once its hooks have seen them
+            self.limit_outputs([x.call for x in reached])
         self._announced = each
         return partial(self._after_backward, each)
 

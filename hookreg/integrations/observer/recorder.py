@@ -118,6 +118,8 @@ class Recorder:
     def add_events(self) -> None:
         """Append the script's events since the last such call to the latest step's record."""
         observer = self.observer
+        if observer.event_count == self._events_taken:
+            return
         new = islice(reversed(observer.events), observer.event_count - self._events_taken)
         self.task.run_state.step.events += [
             event._replace(norms=norms[id(self)]) if id(self) in norms else event

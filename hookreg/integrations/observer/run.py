@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -13,7 +13,6 @@ from torch import Tensor
 
 from hookreg._internal import torch_internals
 from hookreg.core.errors import ConfigError, TrainingAborted
-from hookreg.core.hook import Stage
 from hookreg.core.records import BatchRecord, StepRecord
 from hookreg.core.task import Task
 from hookreg.engine.engine import Engine
@@ -22,12 +21,13 @@ from hookreg.explain.nan.alarms import Alarms, nonfinite_gradients
 from hookreg.explain.nan.wording import diagnose
 from hookreg.integrations.hosting import restore_statistics
 from hookreg.integrations.observer.models import Invocation, Model
-from hookreg.integrations.observer.observer import Observer
+from hookreg.integrations.observer.observer import Observer, Paused
 from hookreg.integrations.observer.passes import BackwardPass
 from hookreg.integrations.observer.recorder import Recorder
 
 # A GradScaler that has dropped this many steps in a row has halved its scale to less than 1.
 PATIENCE = 32
+_AS_THEY_ARE = nullcontext()
 
 
 class ObservedRun:
@@ -71,18 +71,14 @@ class ObservedRun:
         for model in prefixes:
             model.buffers = None
 
-    @contextmanager
-    def running(self) -> Iterator[None]:
-        with self._observer.paused(), self.engine.running():
-            if not torch.is_inference_mode_enabled():
-                yield
-                return
-            with torch.inference_mode(False):
-                yield
+    def running(self) -> _Running:
+        """Return a context for hookreg's own work: unobserved, and outside inference mode."""
+        return _Running(self._observer, self.engine)
 
     def _new_passes(self) -> list[BackwardPass]:
-        found = (x for model in self.prefixes for x in model.passes if id(self) not in x.seen_by)
-        return sorted(dict.fromkeys(found), key=lambda x: x.invocations[0].time)
+        own = id(self)
+        found = [x for model in self.prefixes for x in model.passes if own not in x.seen_by]
+        return found and sorted(dict.fromkeys(found), key=lambda x: x.invocations[0].time)
 
     def before_call(self) -> None:
         """Take in new backward passes before a model's call, and copy buffers for a new step.
@@ -240,7 +236,7 @@ class ObservedRun:
             passes = [each for model in self.prefixes for each in model.passes]
             self.recorder.add_events()
             _add_up_losses(engine.state.step)
-            with self._unscaled(loss_scale):
+            with _AS_THEY_ARE if loss_scale is None else self._unscaled(loss_scale):
                 # The loop will apply the gradients of a step without labels too.
                 if not engine.state.step.weight and nonfinite_gradients(self.task):
                     self.task.last_batch.weight = 1.0
@@ -269,7 +265,7 @@ class ObservedRun:
             return engine.before_update(is_dropped=True)
 
     @contextmanager
-    def _unscaled(self, scale: float | None) -> Iterator[None]:
+    def _unscaled(self, scale: float) -> Iterator[None]:
         """Show the hooks gradients without a scaler's factor. Only a hook that modifies needs more
         than their norms, and only then are they written to, by a power of two.
         """
@@ -278,8 +274,7 @@ class ObservedRun:
             2.0 ** round(math.log2(scale)) if scale and scale < math.inf else 1,
         )
         gradients = [p.grad for _, p in task.trained_parameters if p.grad is not None]
-        modifies = any(x.stage is Stage.MODIFY for x in self.engine.hooks.handling("on_backward"))
-        if factor == 1 or not (gradients and modifies):
+        if factor == 1 or not (gradients and self.engine.hooks.may_modify_gradients):
             if factor != 1:
                 task.run_state.step.grad_norms = {n: x / factor for n, x in task.grad_norms.items()}
             yield
@@ -332,6 +327,26 @@ class ObservedRun:
             is_added = stage == "backward" and self.task.last_batch.awaits_gradients
             batch = self.recorder.batch_of(invocations, None) if invocations else None
             self.engine.fail(error, batch=None if is_added else batch)
+
+
+class _Running(Paused):
+    def __init__(self, observer: Observer, engine: Engine) -> None:
+        self._observer, self._engine = observer, engine.running()
+
+    def __enter__(self) -> None:
+        super().__enter__()
+        self._engine.__enter__()
+        self._mode: Any = torch.inference_mode(False) if torch.is_inference_mode_enabled() else None
+        if self._mode is not None:
+            self._mode.__enter__()
+
+    def __exit__(self, *error: Any) -> None:
+        try:
+            if self._mode is not None:
+                self._mode.__exit__(*error)
+            self._engine.__exit__(*error)
+        finally:
+            super().__exit__()
 
 
 def _add_up_losses(step: StepRecord) -> None:

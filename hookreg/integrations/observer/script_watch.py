@@ -21,7 +21,7 @@ from hookreg._internal.optimizer_list import parameters_of
 from hookreg._internal.schedulers import plateau_of
 from hookreg._internal.trees import tensors_in
 from hookreg.core.records import Event
-from hookreg.core.script import LoadRecord, OptimizerRecord, ScriptRecord, Use
+from hookreg.core.script import LoadRecord, ModelRecord, OptimizerRecord, ScriptRecord, Use
 from hookreg.data.loader_records import record_of_loader
 from hookreg.integrations.observer.evidence import is_dense, key_of
 from hookreg.integrations.observer.models import Invocation, Model, callers
@@ -102,18 +102,22 @@ class ScriptWatch:
                     if is_number and len(record.scheduler_arguments) < _MAX_ARGUMENTS:
                         record.scheduler_arguments.append(float(torch.as_tensor(argument).detach()))
 
-    def note_call(self, invocation: Invocation, tensors: list[Tensor], frame: FrameType) -> None:
-        """Record the place of a model's call that is about to run, and sample its weights."""
-        record, call = invocation.model.record, invocation.call
+    def note_call(self, record: ModelRecord, use: Use, line: str | None) -> None:
+        """Count a model's call that is about to run, and sample its weights now and then."""
         self.record.calls += 1
-        record.last_call, record.last_use = (
-            self.record.calls,
-            Use(call.training, torch.is_grad_enabled()),
-        )
+        record.last_call, record.last_use = self.record.calls, use
+        record.last_line = line or record.last_line
         record.resample(self.record.backwards)
-        key = key_of(tensors[0]) if tensors and not all(record.last_use) else None
-        if not all(record.last_use) or record.last_use not in record.lines:
-            call.line = record.last_line = users_line(frame)
+
+    def note_place(self, invocation: Invocation, first: Tensor | None, frame: FrameType) -> None:
+        """Record the line of a model's call, and whether it needs the model in training mode.
+
+        `first` is the first argument of a call outside training.
+        """
+        record, call = invocation.model.record, invocation.call
+        key = None if first is None else key_of(first)
+        if call.line or record.last_use not in record.lines:
+            call.line = record.last_line = call.line or users_line(frame)
             record.lines.setdefault(record.last_use, call.line)
             record.needs_training_mode |= key is not None and key == self._last_input
             record.needs_training_mode |= any(

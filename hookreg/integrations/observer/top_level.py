@@ -6,11 +6,11 @@ torch.compile sees no hook in a model, and between calls no module has a trace o
 
 from __future__ import annotations
 
-import inspect
+import sys
 import threading
 import traceback
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable
+from contextlib import nullcontext
 from functools import partial
 from types import FrameType
 from typing import Any
@@ -54,35 +54,28 @@ class TopLevelCalls:
 
     def start(self) -> None:
         self.thread = threading.get_ident()
-        self._listen(True)
+        self.listen(True)
 
     def stop(self) -> None:
-        self._listen(False)
-
-    @contextmanager
-    def paused(self) -> Iterator[None]:
-        was_on = self._is_on
-        self._listen(False)
-        try:
-            yield
-        finally:
-            self._listen(was_on)
+        self.listen(False)
 
     def recover(self) -> None:
         """Listen again if a call has been left by a KeyboardInterrupt, which runs no hook."""
         if self._on_return is not None:
             frames = (frame for frame, _ in traceback.walk_stack(None))
             if not any((id(x), x.f_code) == self._running for x in frames):
-                self._listen(True)
+                self.listen(True)
 
-    def _listen(self, is_on: bool) -> None:
+    def listen(self, is_on: bool) -> bool:
+        """Put the global hook on or take it off, and return whether it was on."""
         if self._on_return is not None:
             self._on_return.remove()
-        self._is_on, self._on_return = is_on, None
+        was_on, self._is_on, self._on_return = self._is_on, is_on, None
         if is_on:
             self._hooks[self._handle.id] = self._hook
         else:
             self._hooks.pop(self._handle.id, None)
+        return was_on
 
     def _before(self, module: nn.Module, args: tuple[Any, ...]) -> None:
         if torch.compiler.is_compiling():
@@ -112,7 +105,7 @@ class TopLevelCalls:
             self._on_return = nn.Module.register_forward_hook(module, hook, always_call=True)
 
     def _after(self, on_return: OnReturn, output: Any) -> None:
-        self._listen(True)
+        self.listen(True)
         try:
             on_return(output)
         except Exception as error:
@@ -134,9 +127,5 @@ class _AfterCall:
         return getattr, (nullcontext(), "__exit__")
 
 
-def calling_frame() -> FrameType:
-    """Return the frame of the caller's caller."""
-    frame: Any = inspect.currentframe()
-    caller: FrameType = frame.f_back.f_back
-    del frame  # or it would hold itself, and the call's tensors, until a garbage collection
-    return caller
+# Returns the frame of the caller's caller. `sys._getframe` is documented, despite its underscore.
+calling_frame: Callable[[], FrameType] = partial(sys._getframe, 1)  # noqa: SLF001

@@ -67,7 +67,7 @@ class Runs:
         self._cfg, self._observer = cfg, observer
         self._began, self._seconds = time.perf_counter(), 0.0
         self._job: int | None = None
-        self._freed: list[ObservedRun] = []
+        self.freed: list[ObservedRun] = []  # whose optimizers are gone
         self._optimized = weakref.WeakSet[nn.Module]()  # the owners of any optimizer's parameters
         self._left_out: dict[ObservedRun, list[tuple[str, nn.Module]]] = {}
         self.unchecked: list[str] = []
@@ -92,7 +92,8 @@ class Runs:
                 return None  # such a step only makes the optimizer's state, for a checkpoint
             self._by_optimizer[optimizer] = first, None  # in case opening fails
             self._by_optimizer[optimizer] = first, self._open_for(optimizer)
-        return self._by_optimizer[optimizer][1]
+            return self._by_optimizer[optimizer][1]
+        return run
 
     def _open_for(self, optimizer: Optimizer) -> ObservedRun | None:
         """Open a run at an optimizer's first step. Return None if too many are being watched."""
@@ -113,7 +114,7 @@ class Runs:
         twin = object.__new__(type(optimizer))
         twin.__dict__ = vars(optimizer)
         run = self._open(models, twin)
-        weakref.finalize(optimizer, self._freed.append, run).atexit = False
+        weakref.finalize(optimizer, self.freed.append, run).atexit = False
         run.scaler = discovery.calling_scaler(calling_frame())
         names = some(dict.fromkeys(type(model.root).__name__ for model in models)) or "no module"
         count = sum(parameter.numel() for parameter in parameters_of(optimizer))
@@ -272,10 +273,10 @@ class Runs:
 
     def close_freed(self, in_use: Model | None = None) -> None:
         """Close the runs whose optimizer was freed, except any whose model is `in_use`."""
-        if freed := [run for run in self._freed if in_use not in run.prefixes]:
+        if freed := [run for run in self.freed if in_use not in run.prefixes]:
             began = time.perf_counter()
             while freed:
-                self._freed.remove(freed[-1])
+                self.freed.remove(freed[-1])
                 self.close(freed.pop())
             gc.collect()  # an engine's parts refer to each other, and to the model
             self._seconds += time.perf_counter() - began

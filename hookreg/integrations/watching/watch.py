@@ -181,7 +181,8 @@ class Watcher(PassListener):
     def before_call(self, model: Model) -> None:
         self._stalls.progress += 1
         self._rank.join()
-        self.runs.close_freed(model)
+        if self.runs.freed:
+            self.runs.close_freed(model)
         if not model.passes and not (torch.is_grad_enabled() or model.root.training):
             return
         for run in (runs := self.runs.of(model) or self._before_any_step(model)):
@@ -390,22 +391,22 @@ class Watcher(PassListener):
             if run.engine.control.stop_reason is not None:
                 raise self.stopping(StopRequested())
 
-    @contextmanager
-    def _guarding(self, run: ObservedRun) -> Iterator[None]:
-        try:
-            yield
-        except Exception as error:
-            if isinstance(error, TrainingAborted):
-                self._errors[run] = self.stopping(error)
-                raise self._errors[run] from None
-            if ends_script(error):
-                self._errors[run] = error
-                raise
-            self.on_error(error)
-            abort = run.engine.control.abort
-            if abort is not None and abort.kind != "exception" and run not in self._errors:
-                self._errors[run] = self.stopping(TrainingAborted(abort))  # it has been announced
-                raise self._errors[run] from None
+    def _guarding(self, run: ObservedRun) -> _OnError:
+        return _OnError(self._run_has_raised, run)
+
+    def _run_has_raised(self, run: ObservedRun, error: Exception) -> None:
+        """Raise a run's stop or a hook's error into the script, and swallow any other error."""
+        if isinstance(error, TrainingAborted):
+            self._errors[run] = self.stopping(error)
+            raise self._errors[run] from None
+        if ends_script(error):
+            self._errors[run] = error
+            raise error
+        self.on_error(error)
+        abort = run.engine.control.abort
+        if abort is not None and abort.kind != "exception" and run not in self._errors:
+            self._errors[run] = self.stopping(TrainingAborted(abort))  # it has been announced
+            raise self._errors[run] from None
 
     # The end.
 
@@ -483,6 +484,22 @@ class Watcher(PassListener):
             run = next((x for x in runs.open if x.engine.is_open), None)
             run = run or runs.without_optimizer([x for x in self._observer.models if x.is_alive])
         runs.close(run, partial(run.fail, error, stage, invocations))
+
+
+class _OnError:
+    """A context manager that gives a run's error to a handler. A generator would cost more."""
+
+    def __init__(self, handler: Callable[[ObservedRun, Exception], None], run: ObservedRun) -> None:
+        self._handler, self._run = handler, run
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, _kind: object, error: BaseException | None, _traceback: object) -> bool:
+        if not isinstance(error, Exception):
+            return False
+        self._handler(self._run, error)
+        return True
 
 
 def _loss_scale(optimizer: Optimizer) -> float | None:
