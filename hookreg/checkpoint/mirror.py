@@ -5,7 +5,7 @@ from __future__ import annotations
 import threading
 import time
 import uuid
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -28,10 +28,11 @@ _LAST_ATTEMPTS = 3
 
 
 @contextmanager
-def mirrored(ranks: Parallelism) -> Iterator[None]:
+def mirrored(ranks: Parallelism, is_accepted: Callable[[], bool]) -> Iterator[None]:
     """Fill the run folder from its mirror, if it has one, and copy it there until the block ends.
 
-    All ranks enter the block together, and rank 0 does the work.
+    All ranks enter the block together, and rank 0 does the work. Nothing is copied until the launch
+    `is_accepted`.
     """
     task, mirror, problem = ranks.task, None, None
     if (url := task.settings[CheckpointConfig].MIRROR) is None:
@@ -40,7 +41,7 @@ def mirrored(ranks: Parallelism) -> Iterator[None]:
     with task.sections.inside(CHECKPOINT):
         if ranks.is_primary and task.run_state.folder is not None:
             try:
-                mirror = Mirror(url, task.run_state.folder)
+                mirror = Mirror(url, task.run_state.folder, is_accepted)
             except Exception as error:  # each store has its own kinds
                 problem = mask_text(f"CHECKPOINT.MIRROR: {url} cannot be used: {_cause(error)}.")
         if problem := ranks.broadcast(problem):
@@ -55,7 +56,7 @@ def mirrored(ranks: Parallelism) -> Iterator[None]:
 class Mirror:
     """Keeps a copy of one run folder at a URL, in a thread that only reads the folder."""
 
-    def __init__(self, url: str, folder: RunFolder) -> None:
+    def __init__(self, url: str, folder: RunFolder, is_accepted: Callable[[], bool]) -> None:
         """Refuse another run's mirror, download one that is ahead, and start the thread."""
         self._url, self._folder, self._store = mask_text(url), folder, MirrorStore(url)
         found, own = self._store.read_index(), _describe(folder.path)
@@ -68,7 +69,7 @@ class Mirror:
         self._downloaded: dict[str, str] = {}  # the stamp in the mirror, by the stamp here
         if found.position > own.position or (found.files and not _entries(folder.path)):
             self._download(found)
-        self._log_at_launch = _stamps(folder.path, [folder.path / "log.txt"])
+        self._is_accepted = is_accepted
         self._failures, self._problem = 0, ""
         self._closing = threading.Event()
         self._thread = threading.Thread(target=self._work, name="hookreg-mirror", daemon=True)
@@ -119,11 +120,6 @@ class Mirror:
 
     def _pause(self) -> float:
         return min(RETRY_SECONDS * 2.0 ** min(self._failures - 1, 10), RECORDS_SECONDS)
-
-    def _is_accepted(self) -> bool:
-        """Return whether the launch has begun its log, which one that is refused never does."""
-        folder = self._folder.path
-        return _stamps(folder, [folder / "log.txt"]) != self._log_at_launch
 
     def _attempt(self) -> bool:
         """Copy the folder, and return whether that worked. Warn once for each outage."""

@@ -49,6 +49,14 @@ _PARTS = (
 )
 
 
+_PRIVATE_PARTS = ("_autocast_dtype", "_weighing", "_replaced_results")
+
+
+def own_attributes(task: Task) -> dict[str, Any]:
+    """Return the attributes that a subclass or a hook has given to the task."""
+    return {name: x for name, x in vars(task).items() if name not in (*_PARTS, *_PRIVATE_PARTS)}
+
+
 def _clash(task_class: type, name: str) -> ConfigError:
     return ConfigError(
         f"{task_class.__name__} has its own `{name}`, but hookreg sets task.{name} for the run. "

@@ -17,6 +17,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
+from itertools import chain, islice
 from typing import Any
 
 import torch
@@ -84,25 +85,29 @@ class StreamFeed(LoaderFeed):
         loader = copy.copy(self._plain)
         loader.collate_fn = _Tagging(stream, loader.collate_fn)
         loader.worker_init_fn = partial(_start_worker, loader.worker_init_fn, states)
-        if not workers:
-            self._load_here(stream, states[0])
+        is_rewound = not workers and self._load_here(stream, states[0])
         counts = [bookmark.count for bookmark in self._bookmarks]
         is_seeded = isinstance(self.loader, SeededStream)
         first = 0 if workers else counts[0]
-        tagged = _in_order(self.loader.read(loader, first) if is_seeded else iter(loader), counts)
+        read = partial(self.loader.read, loader, first) if is_seeded else partial(iter, loader)
+        batches = read()
+        # A state from the very end of a pass may give the empty rest of that pass first.
+        tagged = _in_order(_or_else(batches, read) if is_rewound else batches, counts)
         if saved:
             self._catch_up(tagged, saved)
         return map(self._untagged, tagged)
 
-    def _load_here(self, stream: Any, state: bytes | None) -> None:
-        """Load a state into this process's stream, or take it back to the start of this pass."""
+    def _load_here(self, stream: Any, state: bytes | None) -> bool:
+        """Load a state into this process's stream, or else that from the start of this pass.
+
+        Return whether it was the latter.
+        """
         epoch, first = self._first_state
         if epoch != self.epoch:
-            self._first_state = self.epoch, _pickled_state(stream)
-        elif state is None:
-            state = first
-        if state is not None:
-            stream.load_state_dict(pickle.loads(state)[0])
+            self._first_state, first = (self.epoch, _pickled_state(stream)), None
+        if (chosen := state or first) is not None:
+            stream.load_state_dict(pickle.loads(chosen)[0])
+        return state is None and first is not None
 
     def _catch_up(self, tagged: Iterator[Tagged], saved: list[dict[str, Any]]) -> None:
         """Read each worker's batches since its saved state, and raise if the last is another."""
@@ -111,7 +116,7 @@ class StreamFeed(LoaderFeed):
             self._bookmarks[worker].advance(batch, state)
         if [_digest(x.last_batch) for x in self._bookmarks] != [x["digest"] for x in saved]:
             raise ValueError(
-                "it gives other batches after load_state_dict, as with a shuffle buffer"
+                "it gives other batches after load_state_dict, as if it omitted a shuffle buffer"
             )
 
     def _untagged(self, tagged: Tagged) -> Any:
@@ -144,6 +149,12 @@ class StreamFeed(LoaderFeed):
 
     def state_dict(self) -> dict[str, Any]:
         state = super().state_dict()
+        if not self._plain.num_workers:  # workers begin each pass with a fresh copy of the stream
+            epoch, first = self._first_state
+            is_begun = epoch == self.epoch
+            state["first_state"] = _packed(
+                first if is_begun else _pickled_state(self._plain.dataset)
+            )
         if self.position and not self._resumed:
             state["bookmarks"] = [
                 {"state": _packed(x.state), "count_then": x.count_then, "count": x.count}
@@ -152,9 +163,16 @@ class StreamFeed(LoaderFeed):
             ]
         return state
 
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        super().load_state_dict(state)
+        with suppress(pickle.UnpicklingError):  # it has objects that cannot be loaded safely
+            if (first := _unpacked(state.get("first_state"))) is not None:
+                self._first_state = self.epoch, first
+
     def caveats(self) -> list[str]:
-        is_checked = self._resumed.get("bookmarks") or not self.position
-        return [] if is_checked else super().caveats()
+        if "bookmarks" in self._resumed:  # its next batches are checked
+            return []
+        return ["it depends on what the stream's own state_dict covers"]
 
 
 class _Tagging:
@@ -192,6 +210,11 @@ def _start_worker(
         info: Any = get_worker_info()
         info.dataset.load_state_dict(of_stream)
         rng.set_state(random, rng.CPU)
+
+
+def _or_else(batches: Iterator[Tagged], again: Callable[[], Iterator[Tagged]]) -> Iterator[Tagged]:
+    first = list(islice(batches, 1))
+    yield from chain(first, batches) if first else again()
 
 
 def _in_order(tagged: Iterator[Tagged], counts: list[int]) -> Iterator[Tagged]:

@@ -97,7 +97,7 @@ class Engine:
         self._structure = Structure(*task.root_modules())
         self._survey_model()
         self._save_config: SaveConfig | None = save_config
-        self._has_started = self._is_accepted = self._has_lost_folder = False
+        self._has_started = self.is_accepted = self._has_lost_folder = False
         self._step_began = 0.0
         with ExitStack() as resources:
             requested = state.folder.path if state.folder else task.settings[CheckpointConfig].DIR
@@ -191,8 +191,8 @@ class Engine:
 
     def _accept(self) -> None:
         """Begin to write this launch's records."""
-        if not self._is_accepted:
-            self._is_accepted = True
+        if not self.is_accepted:
+            self.is_accepted = True
             self._log.begin()
             outcome.begin(self.task, self.hooks.plan)
             for hook in (x for x in self._unchecked if x.name not in self.host.own_checks):
@@ -286,7 +286,7 @@ class Engine:
             try:
                 if batch is not None:
                     self._add_to_step(batch)
-                if isinstance(error, ConfigError) and not self._is_accepted:
+                if isinstance(error, ConfigError) and not self.is_accepted:
                     if self._has_started:
                         self.hooks.fire_exception(error, savers=False)
                     return

@@ -32,7 +32,7 @@ def launch(task: Task, hooks: Sequence[Hook], save_config: SaveConfig) -> None:
                 task.notices += [x for x in set_train_mode(root, name) if x not in task.notices]
             engine = Engine(task, hooks, save_config, Host(), feeds=feeds, signals=signals)
             watchdog.local.is_saving = engine.checkpointer.writer.is_writing
-            after_watchdog.enter_context(mirrored(engine.parallelism))
+            after_watchdog.enter_context(mirrored(engine.parallelism, lambda: engine.is_accepted))
             Runner(engine, feeds, signals).run()
         except BaseException as error:
             signals.ignore_dying_workers()

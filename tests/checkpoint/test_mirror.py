@@ -1,6 +1,7 @@
 """CHECKPOINT.MIRROR, on a folder behind a file system that can fail."""
 
 import json
+import logging
 import os
 import shutil
 import signal
@@ -316,3 +317,10 @@ def test_another_loop_says_that_the_key_has_no_effect(capsys):
     model = make_net()
     with hookreg.attach(model, torch.optim.SGD(model.parameters()), [MIRROR]):
         assert "CHECKPOINT.MIRROR: no effect" in capsys.readouterr().err
+
+
+def test_a_script_that_has_turned_logging_off_is_mirrored_too(request):
+    logging.disable(logging.INFO)
+    request.addfinalizer(lambda: logging.disable(logging.NOTSET))
+    train(MIRROR)
+    assert saved_iterations("mirror") == saved_iterations() == [6, 12]

@@ -61,6 +61,7 @@ def stop_at(iteration):
 
 
 def reads():
+    Path("reads").touch()
     found = len(Path("reads").read_text().split())
     Path("reads").unlink()
     return found
@@ -167,3 +168,43 @@ def test_each_rank_has_its_own_state():
     reads()
     assert_identical(on_ranks(2, lambda _: run("run")), whole)
     assert reads() == 2 * (240 - 76)
+
+
+class Epochal(Stream):
+    """Its order depends on a count of passes that only its state holds."""
+
+    passes = 0
+
+    def __iter__(self):
+        order = torch.randperm(120, generator=torch.Generator().manual_seed(self.passes))
+        yield from (self.data[order[index]] for index in self.indices())
+        self.passes += 1
+
+    def state_dict(self):
+        return {"done": self.done, "passes": self.passes}
+
+    def load_state_dict(self, state):
+        vars(self).update(state)
+
+
+class Ending(Stream):
+    """Its state stays at the end of a pass, and loading that leaves nothing to read."""
+
+    start = 0
+
+    def __iter__(self):
+        self.done, self.start = self.start, 0
+        while self.done < 120:
+            self.done += 1
+            yield self.data[self.done - 1]
+
+    def load_state_dict(self, state):
+        self.start = state["done"]
+
+
+@pytest.mark.parametrize("kind", [Epochal, Ending])
+@pytest.mark.parametrize("iteration", [30, 31, 32])
+def test_a_state_that_lasts_from_pass_to_pass(kind, iteration):
+    often = f"CHECKPOINT.CHECKPOINT_ITER_FREQUENCY={iteration if iteration > 30 else -1}"
+    resumed(kind, often, ending=crash_at(iteration, "on_backward"))
+    assert "of no use" not in Path("run/log.txt").read_text()

@@ -1,9 +1,11 @@
 """One batch of each evaluated set is tried before training."""
 
 import random
+from types import SimpleNamespace
 
 import pytest
 import torch
+import torchmetrics
 from faults import incidents
 from ranks import Batches, exact_data, exact_net, on_ranks, run_ranks, statuses
 from support import Augmented, assert_identical, hook, lines, make_data, make_net, make_task, train
@@ -66,10 +68,12 @@ class Restless(nn.Module):
 class Collecting(hookreg.Task):
     def __init__(self, **parts):
         super().__init__(**parts)
-        self.outputs = []
+        self.outputs, self.counts = [], {"losses": [torchmetrics.SumMetric()]}
 
     def compute_loss(self, output, batch):
         self.outputs.append(output.detach())
+        self.counts["losses"][0].update(1)
+        self.log(**{f"{self.split}_batches": self.counts["losses"][0].compute()})
         return super().compute_loss(output, batch) + random.random()
 
 
@@ -89,7 +93,18 @@ class UsedUp(IterableDataset):
         return (next(self.rest) for _ in range(8))
 
 
+class Cursor(IterableDataset):
+    def __init__(self):
+        self.reader = SimpleNamespace(left=[])
+
+    def __iter__(self):
+        self.reader.left = self.reader.left or list(make_data(12))
+        while self.reader.left:
+            yield self.reader.left.pop()
+
+
 SETS = {
+    "cursor": Cursor,
     "dataset": Augmented,
     "list": lambda: DataLoader(list(DataLoader(make_data(), 4)), None),
     "loader": lambda: DataLoader(Augmented(), 4, True, generator=torch.Generator().manual_seed(1)),
@@ -99,6 +114,7 @@ SETS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", SETS)
 def test_it_changes_no_result(kind):
     def run(is_on):
@@ -110,6 +126,21 @@ def test_it_changes_no_result(kind):
         [on.base_model.state_dict(), on.outputs], [off.base_model.state_dict(), off.outputs]
     )
     assert lines("run_True/metrics.jsonl") == lines("run_False/metrics.jsonl")
+    for found, expected in zip(
+        *(lines(f"run_{x}/steps.jsonl") for x in (True, False)), strict=True
+    ):
+        for name in ("train_batches", "val_batches"):
+            assert found.get(name) == expected.get(name)
+
+
+def test_a_penalty_that_needs_gradients_is_explained():
+    class Penalised(hookreg.Task):
+        def compute_loss(self, output, batch):
+            return torch.autograd.grad(output.sum(), self.base_model[0].weight)[0].sum()
+
+    with pytest.raises(RuntimeError) as failure:
+        train(val_data=make_data(), task_class=Penalised)
+    assert "Evaluation runs under torch.no_grad()" in "".join(failure.value.__notes__)
 
 
 def test_a_set_that_works_only_with_a_hook_is_only_read():

@@ -208,7 +208,8 @@ class Perplexed(hookreg.Task):
     task_traits = Traits(from_loss={"perplexity": math.exp})
 
     def compute_loss(self, output, batch):
-        self.losses = [*getattr(self, "losses", ()), output.shape]
+        vars(self).setdefault("seen", {"sizes": []})["sizes"].append(len(output))
+        self.log(mean=output.mean())
         return super().compute_loss(output, batch)
 
 
@@ -227,7 +228,9 @@ def test_its_loss_and_perplexity_are_measured_in_evaluation_and_can_pick_the_bes
     assert tested["loss_ema"] == pytest.approx(loss) != tested["loss"]
     assert tested["perplexity_ema"] == pytest.approx(math.exp(loss))
     assert "loss_ema" not in trained and Path("run/best.pt").exists()
-    assert len(task.losses) == 2 * (6 + 3)  # the task saw none of the average's
+    assert len(task.seen["sizes"]) == 2 * (6 + 3)  # the task saw none of the average's
+    live = task.base_model(inputs[8:]).mean().item()
+    assert lines("run/steps.jsonl")[-1]["mean"] == pytest.approx(live)
 
 
 def test_its_loss_survives_a_resume_in_the_middle_of_an_evaluation():

@@ -185,6 +185,11 @@ def no_gradient(crash: Crash) -> list[str] | None:
         return [
             "The loss has no gradient, because every parameter is frozen (requires_grad=False)."
         ]
+    if not crash.task.train and crash.task.run_state.rerun.has_loss:
+        return [
+            "Evaluation runs under torch.no_grad(). Do this only if self.train, or under "
+            "torch.enable_grad()."
+        ]
     if not torch.is_grad_enabled():
         return ["The loss has no gradient, because the run is inside torch.no_grad or its like."]
     cuts = _Cuts(Places(crash.task.base_model))

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Annotated, Any, ClassVar, Literal
 
 import torch
 from pydantic import Field, PositiveInt
-from torch import Tensor, nn
+from torch import nn
 
 from hookreg._internal import rng
 from hookreg._internal.buffers import BufferSnapshot
@@ -23,6 +23,7 @@ from hookreg.core.registry import register_hook
 from hookreg.core.splits import ROLES
 from hookreg.core.task import Task
 from hookreg.data.rereading import SampleBeforeForward
+from hookreg.data.scratch import Scratch, scratch_of_task
 from hookreg.explain.rewind import restoring_attributes
 from hookreg.hooks.averaged_model import AveragedModel, is_narrow
 from hookreg.hooks.mean_loss import MeanLoss
@@ -79,6 +80,7 @@ class Ema(Hook):
         self._sharded: ShardedAverage | None = None
         self._meters: dict[str, Any] = {}
         self._losses: list[MeanLoss] = []
+        self._scratch: Scratch | None = None  # while the average's loss is measured
         self._restored: dict[str, Any] = {}
 
     @property
@@ -118,7 +120,7 @@ class Ema(Hook):
     def _measures(self, task: Task) -> bool:
         if task.train and self._sharded is not None:
             return False
-        return bool(self._meters_in_phase(task) or (self._losses and not task.train))
+        return bool(self._meters_in_phase(task) or self._scratch)
 
     def _splits_of(self, task: Task, meter: str) -> Sequence[str] | None:
         """Return the splits on which this meter measures the averaged model.
@@ -138,6 +140,8 @@ class Ema(Hook):
     # Follow the model at each event where another hook may have changed it.
     def on_phase_start(self, task: Task) -> None:
         self._follow()
+        # A task may collect things in `compute_loss`, and those must be the live model's alone.
+        self._scratch = scratch_of_task(task) if self._losses and not task.train else None
 
     def on_step(self, task: Task) -> None:
         self._follow()
@@ -157,10 +161,16 @@ class Ema(Hook):
             sample = to_device(sample, self._device)
         if self._average is not None and self._average.is_widened:
             sample = map_tensors(lambda x: x.float() if is_narrow(x) else x, sample)
-        with self._swapped_in(task), torch.no_grad(), rng.preserved(task.device), task.autocast():
+        with (
+            nullcontext() if self._scratch is None else _leaving_no_trace(task, self._scratch),
+            self._swapped_in(task),
+            torch.no_grad(),
+            rng.preserved(task.device),
+            task.autocast(),
+        ):
             output = task.forward(sample)
-            if self._losses and not task.train:
-                loss = _loss_without_trace(task, output, sample)
+            if self._scratch and (result := task.compute_loss(output, sample)) is not None:
+                loss = split_loss(result)[0]
         if self._device != task.device:
             output = to_device(output, task.device)
         if counts and (meters := self._meters_in_phase(task)):
@@ -204,11 +214,12 @@ class Ema(Hook):
             average.load(state)
 
 
-def _loss_without_trace(task: Task, output: Any, sample: Any) -> Tensor | None:
-    """Return the task's loss of an output, and undo what that does to the loss and the task."""
+@contextmanager
+def _leaving_no_trace(task: Task, scratch: Scratch) -> Iterator[None]:
+    """Undo what the block does to the task's own attributes, to its loss and to its log."""
     modules = task.loss.modules() if isinstance(task.loss, nn.Module) else ()
-    buffers = BufferSnapshot(task.loss)
+    buffers, logged = BufferSnapshot(task.loss), dict(task.logged)
     buffers.take()
-    with buffers.swapped_in(), restoring_attributes([task, *modules]):
-        result = task.compute_loss(output, sample)
-    return None if result is None else split_loss(result)[0]
+    with scratch.swapped_in(), buffers.swapped_in(), restoring_attributes(modules):
+        yield
+    task.logged = logged

@@ -206,7 +206,11 @@ class Observer:
         if repeats <= _CLOSE_LOOKS or kwargs or self._evaluations or not self._is_for_detectors:
             return False
         for x in args:
-            if not is_dense(x) or x.requires_grad or x.nbytes * _ROUTINE_SHARE > self.evidence.limit:
+            if (
+                not is_dense(x)
+                or x.requires_grad
+                or x.nbytes * _ROUTINE_SHARE > self.evidence.limit
+            ):
                 return False
         return not self.loss_code.scores.is_on and self.loaders.match(args) is None
 
