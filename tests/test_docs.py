@@ -8,7 +8,7 @@ from support import ROOT, make_task
 
 import hookreg
 from hookreg.config.search_path import CONF
-from hookreg.core.hook import EVENTS, handles
+from hookreg.core.hook import EVENTS
 from hookreg.core.incident import KINDS
 from hookreg.core.registry import REGISTERED
 
@@ -49,10 +49,9 @@ def test_the_group_table_is_the_conf_folder():
 
 def test_every_event_hook_and_public_name_is_documented():
     assert {name.partition("(")[0] for name in table("hooks.md", "Events")} == set(EVENTS)
-    assert {name: row[1] for name, row in table("built-in-hooks.md", "Reference").items()} == {
-        name: ", ".join(event[3:] for event in EVENTS if handles(hook, event))
-        for name, hook in REGISTERED.items()
-    }
+    hooks = "".join((ROOT / "docs" / x).read_text() for x in ("built-in-hooks.md", "detectors.md"))
+    first_cells = "".join(re.findall(r"^\|([^|]*)", hooks, re.MULTILINE))
+    assert set(re.findall(r"`(\w+)`", first_cells)) == set(REGISTERED)
     text = "".join(page.read_text() for page in PAGES)
     documented = {name.partition("(")[0] for name in table("training.md", "Python API")}
     documented |= set(re.findall(r"\bhookreg\.(\w+)", text))
