@@ -10,7 +10,6 @@ import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext, redirect_stdout
 from functools import partial
-from importlib.metadata import version
 from pathlib import Path
 from typing import NoReturn
 
@@ -58,26 +57,7 @@ from hookreg.runs.folder import launches
 from hookreg.runs.folder.outputs import Outputs, writing_in
 from hookreg.runs.report.comparison import Comparison, runs_in
 from hookreg.runs.report.latest import latest_watched_run
-
-USAGE = """\
-usage: hookreg COMMAND [ARGUMENTS]
-
-  train [OVERRIDES]            Train, or resume CHECKPOINT.DIR. --help lists the config groups.
-  resume RUN_DIR [OVERRIDES]   Continue a run with its own settings. --into DIR forks it.
-  watch [OVERRIDES] SCRIPT.py [ARGUMENTS]
-                               Run any PyTorch script, unchanged, under the guards. In place of
-                               the script, give -m MODULE or -- COMMAND.
-  diff 'COMMAND' ['COMMAND']   Find where two runs first differ, and whether it is only rounding.
-  check [OVERRIDES]            Probe the model, loss and data for faults. Exit 3 if it finds any.
-  test RUN_DIR [OVERRIDES]     Evaluate a run's best weights, or else its last.
-  predict RUN_DIR [OVERRIDES]  Write the outputs for each test sample there, or to --out.
-  export RUN_DIR --out PATH    Write the weights alone: .safetensors, .pt, or a folder.
-  report [RUN_DIR...]          Put a run on one page, or compare several, or a sweep's.
-  replay INCIDENT_DIR          Run a failed step again, and print where it breaks.
-  explain [KIND]               Say what a kind of incident means, or list the kinds.
-  hooks [OVERRIDES]            Print the hooks in firing order, and why each is on or off.
-  --version
-"""
+from hookreg_command import about
 
 
 def main(argv: Sequence[str] | None = None) -> NoReturn:
@@ -91,10 +71,8 @@ def main(argv: Sequence[str] | None = None) -> NoReturn:
     if command != "watch" and str(Path.cwd()) not in sys.path:
         sys.path.append(str(Path.cwd()))
     with _ending_cleanly(), launches.recording(["hookreg", command, *arguments]):
-        if command in ("-h", "--help"):
-            print(USAGE, end="")
-        elif command == "--version":
-            print(f"hookreg {version('hookreg')}")
+        if (text := about(command)) is not None:
+            print(text, end="")
         elif command in COMMANDS:
             COMMANDS[command](arguments)
         else:
@@ -139,8 +117,8 @@ def _train(cfg: DictConfig) -> None:
 
 def resume(arguments: Sequence[str]) -> None:
     parser = _saved_run_parser("resume", "with --into: where the fork begins; by default last")
-    about = "continue in this new folder, and leave RUN_DIR as it is"
-    parser.add_argument("--into", metavar="DIR", type=_path, help=about)
+    meaning = "continue in this new folder, and leave RUN_DIR as it is"
+    parser.add_argument("--into", metavar="DIR", type=_path, help=meaning)
     options = parser.parse_intermixed_args(arguments)
     folder, into, choice = options.folder, options.into, options.checkpoint or "last"
     if into is None and folder_for_runner() is not None:
@@ -273,14 +251,14 @@ def _saved_run_parser(command: str, about_checkpoint: str) -> argparse.ArgumentP
 def use_saved_run(command: str, arguments: Sequence[str]) -> None:
     parser = _saved_run_parser(command, "by default best, if any")
     if command != "test":
-        about = "the averaged weights; by default, if the best metric measured those"
-        parser.add_argument("--ema", action=argparse.BooleanOptionalAction, help=about)
+        meaning = "the averaged weights; by default, if the best metric measured those"
+        parser.add_argument("--ema", action=argparse.BooleanOptionalAction, help=meaning)
     if command == "export":
-        about = "a .safetensors or .pt file, or a folder for the model's save_pretrained"
-        parser.add_argument("--out", metavar="PATH", type=_path, required=True, help=about)
+        meaning = "a .safetensors or .pt file, or a folder for the model's save_pretrained"
+        parser.add_argument("--out", metavar="PATH", type=_path, required=True, help=meaning)
     if command == "predict":
-        about = "a .pt file, a .csv file, or a folder for both; by default RUN_DIR"
-        parser.add_argument("--out", metavar="PATH", type=_path, help=about)
+        meaning = "a .pt file, a .csv file, or a folder for both; by default RUN_DIR"
+        parser.add_argument("--out", metavar="PATH", type=_path, help=meaning)
     options = parser.parse_intermixed_args(arguments)
     saved = SavedRun(options.folder, options.checkpoint, options.overrides, options.config_dir)
     if command == "export":

@@ -20,7 +20,7 @@ def call(*arguments, **options):
 def test_an_installed_hookreg_trains(tmp_path, monkeypatch, way):
     monkeypatch.delenv("PYTHONPATH", raising=False)
     source = tmp_path / "source"
-    for name in ("hookreg", "conf"):
+    for name in ("hookreg", "hookreg_command", "conf"):
         shutil.copytree(ROOT / name, source / name, ignore=shutil.ignore_patterns("__pycache__"))
     for name in ("pyproject.toml", "README.md"):
         shutil.copy(ROOT / name, source)
@@ -54,3 +54,14 @@ def test_an_installed_hookreg_trains(tmp_path, monkeypatch, way):
     assert call(python, "-c", where).startswith(str(tmp_path))
     call(tmp_path / "env/bin/hookreg", "train", "MODEL=convnet", *SHORT)
     assert lines("run/metrics.jsonl")[-1]["samples"] == 359
+    assert call(tmp_path / "env/bin/hookreg", "--version") == "hookreg 0.2.0\n"
+    if way != "editable":
+        program, script = tmp_path / "env/bin/hookreg", f"{python} {ROOT}/examples/compare/train.py"
+        call(program, "watch", "--", *script.split())
+        assert list(Path(".hookreg").glob("*/summary.json"))
+        assert "identical" in call(program, "diff", script).lower()
+
+
+def test_the_help_imports_no_torch():
+    code = "import sys, hookreg_command; hookreg_command.main(); assert 'torch' not in sys.modules"
+    assert call(sys.executable, "-c", code, "--help").startswith("usage: hookreg")

@@ -115,6 +115,10 @@ def is_torch_loss(function: object) -> bool:
 
 def criterion_of(loss: object) -> Criterion | None:
     """Describe a torch loss, a subclass that keeps its `forward`, its function or a partial."""
+    return _of_function(loss) if is_torch_loss(loss) else _describe(loss)
+
+
+def _describe(loss: object) -> Criterion | None:
     options: dict[str, Any] = {}
     if isinstance(loss, partial) and not loss.args:
         options, loss = loss.keywords, loss.func
@@ -147,6 +151,9 @@ def ignored_label(loss: object) -> int | None:
         found = [getattr(part, "ignore_index", None) for part in parts]
     labels = {label for label in found if isinstance(label, int) and label != IGNORED}
     return labels.pop() if len(labels) == 1 else None
+
+
+_of_function = cache(_describe)  # a function has no options that could change
 
 
 def count_labels(labels: Tensor, ignore_index: int = IGNORED) -> int:
