@@ -34,11 +34,10 @@ setup](check.md) say how each kind is detected.
 DETECTORS = """
 # Detectors under each training loop
 
-Each row is a fault that the tests plant in a small classifier with DataLoaders, under hookreg's
-runner, `attach`, `watch`, Lightning and Hugging Face's Trainer. *Named* means that the fault gives
-that kind of incident and no other, and that its healthy twin gives none. *Unchecked* means that the
-loop does not show what the detector needs, and the run's log says so. [Silent
-faults](silent-faults.md) and [Checking a setup](check.md#limits) have each detector's limits.
+The tests plant each of these faults in a small classifier with DataLoaders, under hookreg's runner,
+`attach`, `watch`, Lightning and Hugging Face's Trainer. Under each, it gives that kind of incident
+and no other, and its healthy twin gives none. The last column has the loops that do not show what
+the detector needs; there the run's summary lists it as unchecked.
 """
 
 
@@ -89,14 +88,10 @@ def detectors_page() -> str:
     cases = runpy.run_path(str(Path(__file__).parents[1] / "tests/detector_cases.py"))
     hosts = list(cases["HOSTS"])
     rows = [
-        (f"`{case.hook}`", f"`{case.kind}`", case.fault, *(cell(case.missing(x)) for x in hosts))
+        (f"`{case.hook}`", f"`{case.kind}`", case.fault, ", ".join(filter(case.missing, hosts)))
         for case in cases["CASES"].values()
     ]
-    return f"{HEADER}{DETECTORS}\n{table(['Hook', 'Kind', 'Fault', *hosts], rows)}\n"
-
-
-def cell(missing: Sequence[str]) -> str:
-    return f"Unchecked: no `{'`, `'.join(missing)}`" if missing else "Named"
+    return f"{HEADER}{DETECTORS}\n{table(['Hook', 'Kind', 'Fault', 'Unchecked under'], rows)}\n"
 
 
 PAGES = {"detectors.md": detectors_page, "keys.md": keys_page, "incidents.md": incidents_page}

@@ -131,10 +131,6 @@ def pruned_names(module: nn.Module) -> list[str]:
     return [hook._tensor_name for hook in hooks if isinstance(hook, BasePruningMethod)]
 
 
-def forward_hook_dicts(module: nn.Module) -> tuple[dict[int, Any], dict[int, Any]]:
-    return module._forward_pre_hooks, module._forward_hooks
-
-
 def call_keywords(frame: FrameType) -> dict[str, Any]:
     """Return a module call's keyword arguments, from the frame that runs the module's hooks.
 
@@ -440,11 +436,6 @@ def forward_signals(launch_config: Any, wanted: Collection[signal.Signals]) -> l
 
 def broadcast_coalesced(tensors: list[Tensor], source: int, group: Any) -> None:
     _broadcast_coalesced(group, tensors, 256 << 20, source)
-
-
-def allows_uneven_inputs(ddp: DistributedDataParallel) -> bool:
-    """Return whether the DDP wrapper is inside its `join` context."""
-    return bool(ddp._join_config.enable)
 
 
 class Reducer:

@@ -126,12 +126,12 @@ class BatchRecord:
 
     sample: Any = None
     target: Any = None
-    weight: float = 0.0
+    weight: float = 0.0  # what its loss divides by
     is_filler: bool = False  # run only to keep other ranks company
     indices: Sequence[int] | None = None  # in the loader's dataset
     random: dict[str, Any] = field(default_factory=dict)  # torch's state before the forward pass
     model_output: Any = None
-    loss: Tensor | None = None
+    loss: Tensor | None = None  # detached
     loss_with_graph: Tensor | None = None  # during `on_loss_and_meter` only
     loss_parts: dict[str, Tensor] = field(default_factory=dict)
     added_losses: dict[str, Tensor] | None = None  # from `Task.add_loss`, until they join the loss
@@ -154,7 +154,7 @@ class BatchRecord:
     unconfirmed_indices: Sequence[int] | None = None
 
     # What was done with it.
-    inputs: Any = None  # what the model was given
+    inputs: Any = None  # what the model was given. Its nesting varies, so read it with `tensors_in`
     calls: list[ModelCall] | None = None
     loss_operations: list[LossOperation] | None = None  # in order, so the loss's own is last
     trace: list[TracedCall] | None = None  # in the few passes that get a close look
@@ -192,7 +192,7 @@ class StepRecord:
     before: tuple[int, dict[str, Any], dict[str, Any] | None]
     # From the other ranks, with their gradients.
     loss_over_ranks: Reading | None = None
-    batches_by_rank: Sequence[int] = ()
+    batches_by_rank: Sequence[int] = ()  # in this epoch
     # Its batches' weight, its seconds but for waiting for others, and those of them for data.
     work_by_rank: Sequence[tuple[float, float, float]] = ()
     unused_here: Sequence[str] = ()

@@ -195,7 +195,9 @@ class Task:
     batches_by_rank: Sequence[int] = _view("step.batches_by_rank")
     unused_here: Sequence[str] = _view("step.unused_here")
     readings: DeferredScalars = _view("step.readings")
+    # Meters that a hook feeds, and that the engine resets, saves and combines, with their splits.
     hook_meters: dict[str, tuple[Meter, Sequence[str] | None]] = _view("from_hooks.meters")
+    # Functions that change an output before the meters see it.
     meter_filters: list[Callable[[Any], Any]] = _view("from_hooks.meter_filters")
     stop_reason: str | None = _view("from_hooks.stop_reason")
     logged: dict[str, Any] = _view("logged")

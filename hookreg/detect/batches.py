@@ -127,6 +127,7 @@ class DataDetector(Detector):
     first_batches = 128  # of a pass, all inspected. Later gaps widen after each such stretch
     epochs = 1  # training epochs to inspect
     looks_at_test = True  # the first pass over each evaluated set, after some training
+    first_look = math.inf  # `see_batch` chooses its own batches
 
     def begin(self) -> None:
         """Reset the evidence gathered from batches, when a run starts or state is loaded."""
@@ -145,9 +146,6 @@ class DataDetector(Detector):
         self._passes: dict[tuple[str, int], _Pass] = {}  # by split and epoch
         self._dataset_id: int | None = None  # of the first training loader
         self.begin()
-
-    def next_look(self, task: Task) -> float:
-        return math.inf  # `see_batch` chooses its own batches
 
     def see_batch(self, task: Task, batch: BatchRecord) -> None:
         place = batch.split, batch.epoch

@@ -34,9 +34,7 @@ class Copies(Detector):
 
     config_switch = True
     before = ("not_learning",)
-
-    def next_look(self, task: Task) -> float:
-        return math.inf
+    first_look = math.inf
 
     def on_end(self, task: Task) -> None:
         for place, incident in stale_copies(task.run_state.script):

@@ -27,14 +27,16 @@ class Detector(Hook):
     stage = Stage.CHECK
     primary_only = True  # so that a job says each thing once
     only_reads = follows_one_loss = True
-    first_look = 0  # an iteration
+    first_look: float = 0  # an iteration, or infinity for a detector that needs no step
 
     def __init__(self) -> None:
         self.reported: set[tuple[str, str]] = set()  # kinds and places
 
     def next_look(self, task: Task) -> float:
         """Return the next iteration to look at, which may be the present one."""
-        return next_sample(max(task.iteration, self.first_look))
+        if self.first_look == math.inf:
+            return math.inf
+        return next_sample(max(task.iteration, int(self.first_look)))
 
     def is_due(self, task: Task) -> bool:
         """Return whether this is a training step that the detector has asked to look at."""

@@ -30,14 +30,12 @@ class LoaderUse(Detector):
 
     config_switch = True
     needs = ("loader",)
+    first_look = math.inf
 
     def on_start(self, task: Task) -> None:
         self._trained: set[int] = set()  # the ids of datasets
         self._evaluated: dict[int, str | None] = {}  # the same, each with the line of a call
         self._others: dict[int, int] = {}  # the sizes of the datasets that other loaders have
-
-    def next_look(self, task: Task) -> float:
-        return math.inf
 
     def see_batch(self, task: Task, batch: BatchRecord) -> None:
         task.services.spare_batches(self)

@@ -22,9 +22,7 @@ class RunawayLoss(Detector):
     config_switch = True
     before = ("not_learning",)
     _is_ascent = False
-
-    def next_look(self, task: Task) -> float:
-        return math.inf
+    first_look = math.inf
 
     def see_trace(self, task: Task, batch: BatchRecord) -> None:
         # One of torch's losses is negated on purpose, as to make a model forget.

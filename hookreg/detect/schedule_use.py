@@ -41,9 +41,7 @@ class ScheduleUse(Detector):
 
     config_switch = True
     before = ("not_learning",)
-
-    def next_look(self, task: Task) -> float:
-        return math.inf
+    first_look = math.inf
 
     def on_end(self, task: Task) -> None:
         history, script = task.run_state.history, task.run_state.script

@@ -26,9 +26,7 @@ class TraceDetector(Detector):
     """A detector that reads the few passes that are traced, and gets no other step's events."""
 
     needs: tuple[str, ...] = ("trace",)
-
-    def next_look(self, task: Task) -> float:
-        return math.inf
+    first_look = math.inf
 
     def see_trace(self, task: Task, batch: BatchRecord) -> None:
         if is_trained_on(batch):

@@ -65,11 +65,6 @@ def alone() -> Collectives:
     return Alone(own_rank(), world_size()) if is_distributed() else Collectives()
 
 
-def spans_job(group: Any) -> bool:
-    """Return whether a process group has every rank."""
-    return bool(group.size() == world_size())
-
-
 def check_rank_count(config: DistributedConfig) -> None:
     """Raise ConfigError if the config asks for other ranks than the job has."""
     if config.ranks not in (1, world_size()):

@@ -10,8 +10,9 @@ from hookreg.checkpoint.mirror import mirrored
 from hookreg.core.hook import Hook
 from hookreg.core.task import Task
 from hookreg.data import make_feeds
-from hookreg.engine.engine import Engine, SaveConfig
+from hookreg.engine.engine import Engine
 from hookreg.engine.host import Host
+from hookreg.engine.lifecycle import SaveConfig
 from hookreg.engine.loop import Runner
 from hookreg.engine.train_mode import set_train_mode
 from hookreg.explain.hangs.thread import Watchdog

@@ -88,10 +88,9 @@ def test_norm_base_buffer_dict_and_metadata():
     assert internals.state_dict_metadata(state) == {}
 
 
-def test_forward_hook_dicts():
-    layer = nn.Identity()
-    layer.register_forward_pre_hook(min), layer.register_forward_hook(max)
-    assert [list(x.values()) for x in internals.forward_hook_dicts(layer)] == [[min], [max]]
+def test_child_dict():
+    model = nn.Sequential(nn.Identity())
+    assert internals.child_dict(model) == {"0": model[0]}
 
 
 def test_autograd_nodes_and_callbacks():

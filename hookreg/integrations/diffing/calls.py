@@ -53,7 +53,6 @@ class CallRecorder:
         self._thread = threading.get_ident()
         self._hooks = ExitStack()
         self._numbers: dict[tuple[int, int], tuple[weakref.ref[Tensor], int]] = {}
-        self._depth = 0
 
     def start(self, name: str, root: nn.Module, call: ModelCall, line: str) -> None:
         """Record the inputs of the script's own call, and listen to the modules inside it."""
