@@ -18,7 +18,7 @@ from hookreg.core.registry import (
 )
 from hookreg.core.task import Task
 from hookreg.integrations.attach import attach
-from hookreg.integrations.watching.watch import watch
+from hookreg.integrations.watching.block import watch
 from hookreg.runs.check import check
 
 __all__ = [

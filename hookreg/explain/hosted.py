@@ -17,6 +17,7 @@ from hookreg._internal.finite import Health, health
 from hookreg._internal.lines import at
 from hookreg._internal.modules import named_modules
 from hookreg._internal.trees import map_members, map_tensors, named_tensors, tensors_in
+from hookreg.core.errors import ConfigError
 from hookreg.core.incident import Incident
 from hookreg.core.records import BatchRecord, Unread
 from hookreg.core.task import Task
@@ -114,6 +115,12 @@ class HostedTask(Task):
     def where(self) -> float:
         """The share of training that is done, or NaN without `OPTIMIZER.max_iterations`."""
         return math.nan if self.max_iteration is None else super().where
+
+    def add_loss(self, name: str, tensor: Tensor) -> None:
+        raise ConfigError(
+            "add_loss is for hookreg's runner. In your own loop a hook's model_output is "
+            f"detached, so {name} would not train the model. Add the term in your own loss."
+        )
 
 
 class RecordedTask(HostedTask):

@@ -20,7 +20,7 @@ from hookreg._internal.modules import unwrap
 from hookreg._internal.optimizer_list import parameters_of
 from hookreg.config.config_file import save_config
 from hookreg.core.errors import ConfigError, TrainingAborted, crash_notes
-from hookreg.core.hook import Hook, Stage
+from hookreg.core.hook import Hook
 from hookreg.core.records import BatchRecord
 from hookreg.core.settings import AmpConfig, HooksConfig, OptimizerConfig
 from hookreg.core.task import Task
@@ -291,10 +291,6 @@ class _Calls(Listener):
         """Observe the model. `before_first` runs before a call if none awaits a backward pass."""
         self._engine, self._before_first, task = engine, before_first, engine.task
         self._pending: deque[Invocation] = deque(maxlen=MAX_CALLS)
-        # A hook that may add to the loss needs the latest output with its graph.
-        hooks = [*engine.hooks.handling("on_forward"), *engine.hooks.handling("on_loss_and_meter")]
-        self._keeps_graph = any(hook.stage in (Stage.PREPARE, Stage.MODIFY) for hook in hooks)
-        self._output: Any = None
         self.observer = Observer(self, task.settings[HooksConfig].EVIDENCE_MB)
         model = self.observer.add_model(task.base_model, "")
         self.recorder = Recorder(task, self.observer, {model: ""})
@@ -314,7 +310,6 @@ class _Calls(Listener):
             for earlier in self._pending:
                 earlier.call.output = None
             self._pending.append(invocation)
-            self._output = output if self._keeps_graph else None
             self._engine.task.sections.enter("loss")
 
     def on_evaluation(self, invocation: Invocation) -> None:
@@ -340,7 +335,6 @@ class _Calls(Listener):
                 yield list(self._pending)
         finally:
             self._pending.clear()
-            self._output = None
             self.observer.loaders.after_update()
 
     def batch_for(self, loss: Tensor, calls: list[Invocation]) -> BatchRecord:
@@ -350,7 +344,5 @@ class _Calls(Listener):
         for call in (invocation.call for invocation in calls):
             call.gradients = [None] * len(call.gradients)  # another model's pass may have been here
         batch = self.recorder.batch_of(calls, loss)
-        if self._output is not None and any(call is self._pending[-1] for call in calls):
-            batch.model_output = self._output
         batch.loss_operations, batch.trace = self.observer.end_loss(loss, calls)
         return batch

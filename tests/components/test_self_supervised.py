@@ -154,7 +154,12 @@ def test_deepcluster_labels_every_sample_after_dropped_batches_and_on_other_rank
         ("swav", "LOSS.swav_loss.crops_for_assign=[0,3]", {}, "views are numbered 0 to 2"),
         ("swav", "+LOSS.swav_loss.queue.length=4", {}, "Did you mean LOSS.swav_loss.queue.queue_"),
         ("moco", "DATA.TRAIN.VIEWS.flip=2", {}, "DATA.TRAIN.VIEWS.flip: 2 is not valid"),
-        ("moco", "MODEL=mlp", {"train_data": [(torch.ones(4), 0)] * 4}, "a list of views"),
+        (
+            "moco",
+            "MODEL=mlp SANITY_CHECK=false",
+            {"train_data": [(torch.ones(4), 0)] * 4},
+            "a list of views",
+        ),
         ("moco", "HOOKS.knn.layer=trunc", {}, "Did you mean trunk?"),
         ("deepclusterv2", "LOSS.deepclusterv2_loss.num_clusters=[15]", {}, "there are 14 samples"),
         ("deepclusterv2", "SEED_VALUE=0", {"train_data": DataLoader(images(8), 4)}, "not a loader"),
@@ -162,7 +167,7 @@ def test_deepcluster_labels_every_sample_after_dropped_batches_and_on_other_rank
 )
 def test_what_cannot_work_says_why(method, override, parts, message):
     with pytest.raises(hookreg.ConfigError, match=message):
-        hookreg.run(method_task(method, override, **parts))
+        hookreg.run(method_task(method, *override.split(), **parts))
 
 
 def test_views_have_their_sizes_and_show_the_share_of_the_image_that_was_asked_for():

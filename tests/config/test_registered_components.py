@@ -58,7 +58,9 @@ def test_help_lists_what_is_registered(command):
     write("mine.py", MINE)
     shown = command("train", "IMPORTS=[mine.py]", "--help").out
     assert "models: convnet, gan, gpt, mlp, my_net, pooled_convnet" in shown
-    assert "tasks: causal_lm, detection, own_loss" in shown and "check_nan, checkpoint" in shown
+    assert (
+        "tasks: causal_lm, detection, gan, own_loss" in shown and "check_nan, checkpoint" in shown
+    )
 
 
 @pytest.mark.parametrize(

@@ -130,18 +130,18 @@ def test_a_term_is_part_of_each_evaluation_of_a_closure():
     torch.testing.assert_close(run(hooks=[hook(on_forward=penalise)]), own)
 
 
-def test_attach_adds_the_term_and_refuses_on_batch_start():
+def test_attach_refuses_add_loss_and_on_batch_start():
     inputs, labels = exact_data(8).tensors
-    nets = exact_net(), exact_net()
-    ours, plain = (torch.optim.SGD(net.parameters(), 0.1) for net in nets)
-    with hookreg.attach(nets[0], ours, hooks=[hook(on_forward=penalise)]) as run:
-        run.step(F.cross_entropy(nets[0](inputs), labels))
-    output = nets[1](inputs)
-    (F.cross_entropy(output, labels) + 0.1 * output.square().mean()).backward()
-    plain.step()
-    assert_identical(*nets)
+    net = exact_net()
+    optimizer = torch.optim.SGD(net.parameters(), 0.1)
+    with (
+        pytest.raises(hookreg.ConfigError, match="size would not train the model"),
+        hookreg.attach(net, optimizer, hooks=[hook(on_forward=penalise)]) as run,
+    ):
+        run.step(F.cross_entropy(net(inputs), labels))
+    assert_identical(net, exact_net())
     with pytest.raises(hookreg.ConfigError, match="needs on_batch_start, which attach cannot"):
-        hookreg.attach(nets[0], ours, hooks=[hook(on_batch_start=mix)])
+        hookreg.attach(net, optimizer, hooks=[hook(on_batch_start=mix)])
 
 
 @pytest.mark.parametrize(

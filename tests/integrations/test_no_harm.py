@@ -5,6 +5,8 @@ import itertools
 import random
 import sys
 import warnings
+import weakref
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
@@ -140,6 +142,25 @@ def small_run(model, steps=3):
         optimizer.zero_grad()
         model(torch.randn(8, 4)).square().mean().backward()
         optimizer.step()
+
+
+@pytest.mark.parametrize("fault", ["crash", "nan"])
+def test_a_run_that_fails_lets_go_of_its_model(fault):
+    def train():
+        model = nn.Linear(4, 2)
+        weights.append(weakref.ref(model.weight))
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        for step in range(4):
+            inputs = torch.randn(8, 5 if step == 2 and fault == "crash" else 4)
+            optimizer.zero_grad()
+            (model(inputs).sum() * (torch.nan if step == 2 else 1)).backward()
+            optimizer.step()
+
+    weights = []
+    with suppress(RuntimeError, hookreg.TrainingAborted), hookreg.watch() as run:
+        train()
+    gc.collect()
+    assert len(run.incidents) == 1 and weights[0]() is None
 
 
 @pytest.mark.filterwarnings("ignore:`torch.jit")

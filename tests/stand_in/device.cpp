@@ -201,6 +201,6 @@ TORCH_LIBRARY_IMPL(aten, PrivateUse1, m) {
   m.impl("set_.source_Storage_storage_offset", at::native::set_storage_cpu_);
   m.impl("native_batch_norm", batch_norm);
   // Their generic forms would not give the CPU's very bits.
-  for (const char* name : {"convolution", "convolution_backward", "native_layer_norm"})
+  for (const char* name : {"convolution", "convolution_backward", "native_layer_norm", "mse_loss"})
     m.impl(name, torch::CppFunction::makeFromBoxedFunction<&on_cpu>());
 }

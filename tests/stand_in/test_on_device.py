@@ -251,11 +251,12 @@ def test_watch_waits_once_and_follows_the_devices_own_autograd_thread(device):
 
 @pytest.mark.parametrize("recipe", sorted(x.stem for x in ROOT.glob("conf/experiment/*.yaml")))
 def test_each_recipe_trains(recipe):
-    data = (
-        [f"DATA.ROOT={ROOT}/docs/tutorial.md", "MODEL.NET.layers=1"]
-        if recipe == "gpt"
-        else ["DATA=digits", "DATA.TEST.DATA_LIMIT=32"]
-    )
+    houses = f"DATA.ROOT={ROOT}/examples/tables/houses.csv", "DATA.TRAIN.DATASET.ignore=[id]"
+    data = {
+        "gpt": [f"DATA.ROOT={ROOT}/docs/tutorial.md", "MODEL.NET.layers=1"],
+        "regression": [*houses, "DATA.TRAIN.DATASET.target=price"],
+        "multilabel": [*houses, "DATA.TRAIN.DATASET.target=[garden,lift]"],
+    }.get(recipe, ["DATA=digits", "DATA.TEST.DATA_LIMIT=32"])
     overrides = f"experiment={recipe}", *data, "OPTIMIZER.max_iterations=2", "CHECKPOINT.DIR=run"
     task = hookreg.build_task(
         composed(*overrides, "DATA.TRAIN.DATA_LIMIT=400", "DATA.TRAIN.BATCHSIZE_PER_REPLICA=16")

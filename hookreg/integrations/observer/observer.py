@@ -97,7 +97,8 @@ class Observer:
         self.awaits_backward = False  # the latest call has a graph, and no backward pass yet
         # Each with the norms of the probes' gradients, by the keys of `probes`.
         self.events: deque[tuple[Event, dict[int, list[Reading]]]] = deque(maxlen=MAX_EVENTS)
-        self.probes: dict[int, Callable[[], Reading]] = {}  # each measures one gradient
+        # Each measures one gradient.
+        self.probes = weakref.WeakValueDictionary[int, Callable[[], Reading]]()
         self.event_count = 0
         self._owners = weakref.WeakKeyDictionary[nn.Module, tuple[Model | None, str] | None]()
         self._wrappers = weakref.WeakKeyDictionary[nn.Module, weakref.ref[Any]]()
@@ -341,13 +342,9 @@ class Observer:
         )
         for place, tensor in enumerate(tensors):
             if tensor.grad_fn is not None:
-                tensor.register_hook(partial(self._on_gradient, invocation, place))
+                tensor.register_hook(partial(_on_gradient, weakref.ref(self), invocation, place))
         self._awaiting.add(invocation)
         self.awaits_backward = True
-
-    def _on_gradient(self, invocation: Invocation, place: int, gradient: Tensor | None) -> None:
-        if not torch.compiler.is_compiling() and gradient is not None:
-            self.take_gradient(invocation, place, gradient)
 
     def take_gradient(self, invocation: Invocation, place: int, gradient: Tensor) -> None:
         """Record the gradient that a backward pass has sent to one of a call's outputs."""
@@ -563,3 +560,11 @@ class Paused:
         observer.pauses -= 1
         if self._was_recording and (observer.awaits_backward or observer.loss_code.scores.is_on):
             observer.loss_code.start()
+
+
+def _on_gradient(
+    observer: weakref.ref[Observer], invocation: Invocation, place: int, gradient: Tensor | None
+) -> None:
+    """Give an output's gradient to the observer. A cycle through a graph would never be freed."""
+    if not torch.compiler.is_compiling() and gradient is not None and (alive := observer()):
+        alive.take_gradient(invocation, place, gradient)

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import islice
@@ -50,6 +49,7 @@ class Recorder:
     def __init__(self, task: Task, observer: Observer, prefixes: Mapping[Model, str]) -> None:
         self.task, self.observer, self.prefixes = task, observer, dict(prefixes)
         self._events_taken = 0
+        self._probe: Callable[[], Any] | None = None
         state, script = task.run_state, observer.script.record
         if state.sections.timeline is state.script.timeline:  # the engine has begun to time
             script.timeline = state.script.timeline
@@ -135,8 +135,8 @@ class Recorder:
         elif id(self) not in probes:
             trained = [p for _, p in task.trained_parameters if _has_plain_gradient(p)]
             if chosen := [p for p in trained if p.ndim > 1] or trained:
-                probes[id(self)] = partial(_gradient_norm, chosen[-1], task.readings)
-                weakref.finalize(self, probes.pop, id(self), None).atexit = False
+                self._probe = partial(_gradient_norm, chosen[-1], task.readings)
+                probes[id(self)] = self._probe  # which holds it weakly
 
     def note_scheduler(self, scheduler: Any) -> None:
         """Tell the detectors of a scheduler that the script steps, if it is this task's."""

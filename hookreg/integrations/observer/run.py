@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -27,7 +27,6 @@ from hookreg.integrations.observer.recorder import Recorder
 
 # A GradScaler that has dropped this many steps in a row has halved its scale to less than 1.
 PATIENCE = 32
-_AS_THEY_ARE = nullcontext()
 
 
 class ObservedRun:
@@ -48,6 +47,7 @@ class ObservedRun:
         self.engine, self.task = engine, engine.task
         self.prefixes = dict(prefixes)
         self.scaler: Any = None
+        self.optimizer_ref: object = None  # a weak reference, whose callback is the host's
         self.is_by_hand = False  # the script has no optimizer, and each backward pass is a step
         self.stop: TrainingAborted | None = None  # for the host to raise, after `check`
         self.may_have_met_nan = False  # in a step that another run has skipped
@@ -171,9 +171,8 @@ class ObservedRun:
                 or getattr(loss, "grad_fn", None) is not node
             ):
                 raise ConfigError(
-                    "A hook has called add_loss or changed last_batch.loss_with_graph, but under "
-                    f"{engine.host.name} the backward pass is the loop's. Add the term in your "
-                    "own loss."
+                    f"A hook has changed last_batch.loss_with_graph, but under {engine.host.name} "
+                    "the backward pass is the loop's. Add the term in your own loss."
                 )
             self._batch_is_open = True
             if each is ahead:
@@ -236,7 +235,7 @@ class ObservedRun:
             passes = [each for model in self.prefixes for each in model.passes]
             self.recorder.add_events()
             _add_up_losses(engine.state.step)
-            with _AS_THEY_ARE if loss_scale is None else self._unscaled(loss_scale):
+            with self._unscaled(loss_scale):
                 # The loop will apply the gradients of a step without labels too.
                 if not engine.state.step.weight and nonfinite_gradients(self.task):
                     self.task.last_batch.weight = 1.0
@@ -264,8 +263,12 @@ class ObservedRun:
             self.stop, engine.control.abort = stop.with_traceback(None), None
             return engine.before_update(is_dropped=True)
 
+    def _unscaled(self, scale: float | None) -> AbstractContextManager[None]:
+        """Return a context in which the hooks see the gradients as the update will use them."""
+        return nullcontext() if scale is None else self._divided_by(scale)
+
     @contextmanager
-    def _unscaled(self, scale: float) -> Iterator[None]:
+    def _divided_by(self, scale: float) -> Iterator[None]:
         """Show the hooks gradients without a scaler's factor. Only a hook that modifies needs more
         than their norms, and only then are they written to, by a power of two.
         """

@@ -71,6 +71,7 @@ class Runs:
         self._optimized = weakref.WeakSet[nn.Module]()  # the owners of any optimizer's parameters
         self._left_out: dict[ObservedRun, list[tuple[str, nn.Module]]] = {}
         self.unchecked: list[str] = []
+        self.last_summary: list[Line] = []
         self.on_incident: Callable[[Incident], None] = lambda _: None
 
     def notice(self, text: str) -> None:
@@ -114,7 +115,8 @@ class Runs:
         twin = object.__new__(type(optimizer))
         twin.__dict__ = vars(optimizer)
         run = self._open(models, twin)
-        weakref.finalize(optimizer, self.freed.append, run).atexit = False
+        # Not weakref.finalize, which would keep a run's error, and through it the optimizer.
+        run.optimizer_ref = weakref.ref(optimizer, lambda _: self.freed.append(run))
         run.scaler = discovery.calling_scaler(calling_frame())
         names = some(dict.fromkeys(type(model.root).__name__ for model in models)) or "no module"
         count = sum(parameter.numel() for parameter in parameters_of(optimizer))
@@ -211,7 +213,7 @@ class Runs:
         later += [x for each in script.models if each.label in called for x in call_lines(each)]
         renewed = {x["called"] for x in later if "called" in x}
         kept = (x for x in before if x.get("called") not in renewed)
-        lines = summary.in_order(chain(kept, later, notices))
+        lines = self.last_summary = summary.in_order(chain(kept, later, notices))
         if lines != summary.in_order(before):
             summary.write(next(iter(written)), lines)
         return lines

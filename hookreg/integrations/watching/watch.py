@@ -5,10 +5,9 @@ from __future__ import annotations
 import os
 import sys
 import threading
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, suppress
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -25,7 +24,7 @@ from hookreg._internal import shards, torch_internals
 from hookreg._internal.buffers import BufferSnapshot
 from hookreg._internal.modules import all_parameters
 from hookreg._internal.structure import watching_registrations
-from hookreg.core.errors import ConfigError, TrainingAborted, crash_notes, first_line
+from hookreg.core.errors import TrainingAborted, crash_notes, first_line
 from hookreg.core.incident import Incident
 from hookreg.detect.copies import stale_copies
 from hookreg.detect.loading import failed_loads
@@ -34,9 +33,8 @@ from hookreg.detect.untrained import has_tried_to_train
 from hookreg.distributed.group import own_rank
 from hookreg.engine.logs import logging_for
 from hookreg.explain.debugger import open_debugger
-from hookreg.integrations.hosted_task import observer_config
 from hookreg.integrations.hosting import StopRequested, ends_script
-from hookreg.integrations.hosts import WATCH, snapshot_bytes
+from hookreg.integrations.hosts import snapshot_bytes
 from hookreg.integrations.observer.crashes import locate
 from hookreg.integrations.observer.models import Invocation, Model, callers
 from hookreg.integrations.observer.passes import BackwardPass, PassListener, PassObserver
@@ -44,7 +42,7 @@ from hookreg.integrations.observer.run import PATIENCE, ObservedRun
 from hookreg.integrations.observer.top_level import calling_frame
 from hookreg.integrations.watching import discovery
 from hookreg.integrations.watching.folders import CommandFolder
-from hookreg.integrations.watching.messages import say, say_what_is_watched
+from hookreg.integrations.watching.messages import say
 from hookreg.integrations.watching.ranks import WatchedRank
 from hookreg.integrations.watching.runs import Runs
 from hookreg.integrations.watching.sharded import ShardedRun, broken_shards
@@ -54,54 +52,6 @@ from hookreg.runs.folder import summary
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 ACTIVE: list[Watcher] = []  # of this process: none or one
-
-
-class WatchedRun:
-    """What `watch` has found so far. It is complete once the block has ended."""
-
-    def __init__(self, runs: Runs) -> None:
-        self._runs = runs
-
-    @property
-    def incidents(self) -> list[Incident]:
-        """The incidents of all models and optimizers, in order."""
-        return list(self._runs.incidents)
-
-    @property
-    def folder(self) -> Path | None:
-        """The run folder, or None if nothing has been written."""
-        return self._runs.folder.path if self._runs.count else None
-
-    @property
-    def summary(self) -> dict[str, Any]:
-        """The summary's `lines`, the number of `steps` and `incidents`, and what is `unchecked`."""
-        runs = self._runs
-        steps = runs.steps + sum(run.task.iteration for run in runs.open)
-        counts = {"steps": steps, "incidents": len(runs.incidents)}
-        return counts | {"unchecked": list(runs.unchecked), "lines": runs.summary()}
-
-
-@contextmanager
-def watch(overrides: Sequence[str] | DictConfig = ()) -> Iterator[WatchedRun]:
-    """Guard whatever is trained inside the block, with no change to that code."""
-    if ACTIVE and type(ACTIVE[0]) is Watcher:
-        raise ConfigError("This code is being watched already.")
-    cfg = observer_config(overrides, WATCH, ())
-    while ACTIVE:  # the script's own block takes over from the command that runs it
-        ACTIVE.pop().end(None)
-    ACTIVE.append(watcher := Watcher(cfg, CommandFolder.new(cfg.CHECKPOINT.DIR)))
-    say_what_is_watched(cfg)
-    try:
-        yield WatchedRun(watcher.runs)
-    except StopRequested:
-        watcher.end(None)
-    except BaseException as error:
-        watcher.end(error)
-        raise
-    else:
-        watcher.end(None)
-    finally:
-        ACTIVE.clear()
 
 
 def _leave_child_alone() -> None:
@@ -432,6 +382,9 @@ class Watcher(PassListener):
             if error is None and ends_script(failure):
                 raise
             say(f"the run could not be recorded: {failure!r:.300}")
+        finally:
+            for model in self._observer.models:
+                model.passes.clear()  # each holds a graph, whose hooks hold the pass
 
     def _end_runs(self, error: BaseException | None) -> None:
         runs, cause = self.runs, _cause_of(error)
