@@ -13,14 +13,16 @@ try() {
     env/bin/python -V
     uv pip list --quiet --python env | grep -E '^(torch|hydra-core|numpy|pydantic|safetensors) '
     quietly() { env/bin/hookreg "$@" > output 2>&1 || { cat output; return 1; }; }
+    stops() { ! env/bin/hookreg "${@:2}" > output 2>&1 && grep -q "$1" output || { cat output; return 1; }; }
     short=(OPTIMIZER.num_epochs=2 DATA.VAL.FRACTION=0.1 CHECKPOINT.BEST_METRIC=top1)
     quietly train "${short[@]}" 'HOOKS=[tensorboard,ema]' CHECKPOINT.DIR=run
     quietly train "${short[@]}" OPTIMIZER.num_epochs=3 'HOOKS=[tensorboard,ema]' CHECKPOINT.DIR=run
     quietly train "${short[@]}" DISTRIBUTED.NUM_PROC_PER_NODE=2
     quietly train --multirun "${short[@]}" OPTIMIZER=sgd,adamw CHECKPOINT.DIR=sweep
-    ! quietly train OPTIMIZER.lr=1e30 > /dev/null && grep -q 'It arose in' output
+    stops 'It arose in' train OPTIMIZER.lr=1e30
     quietly train --help
-    ! quietly watch "$root/examples/plain_script.py" > /dev/null && grep -q 'LogFeatures' output
+    stops LogFeatures watch -- env/bin/python "$root/examples/plain_script.py"
+    quietly diff 'env/bin/hookreg train'
     quietly check
     quietly test run
     quietly predict run

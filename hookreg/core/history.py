@@ -75,10 +75,16 @@ class History:
         return {name: (a.cpu().float(), b.cpu().float()) for name, (a, b) in pairs.items()}
 
     def movement(self, parameters: Iterable[tuple[str, Tensor]]) -> float | None:
-        """Return how far the sampled entries have moved, as a share of their first norm."""
-        if not (pairs := self.weights(parameters).values()):
+        """Estimate how far the parameters have moved, as a share of their first norm."""
+        named = dict(parameters)
+        # An entry stands for more of a large parameter than of a small one.
+        pairs = [
+            torch.stack(pair) * (named[name].numel() / pair[0].numel()) ** 0.5
+            for name, pair in self.weights(named.items()).items()
+        ]
+        if not pairs:
             return None
-        first, now = map(torch.cat, zip(*pairs, strict=True))
+        first, now = torch.cat(pairs, dim=1)
         share = float((now - first).norm() / first.norm())
         return share if math.isfinite(share) else None
 

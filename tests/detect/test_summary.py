@@ -37,6 +37,22 @@ def test_each_host_says_the_same_facts(host, capsys):
     assert "".join(capsys.readouterr()).count("What the run did:") == 1
 
 
+def test_the_weights_movement_is_that_of_all_entries_and_not_of_the_norm_layers():
+    torch.manual_seed(0)
+    layers = nn.Linear(11, 128), nn.LayerNorm(128), nn.Linear(128, 128), nn.LayerNorm(128)
+    model = nn.Sequential(*layers, nn.Linear(128, 1))
+    first = nn.utils.parameters_to_vector(model.parameters()).detach()
+    optimizer = torch.optim.AdamW(model.parameters())
+    with hookreg.watch(["CHECKPOINT.DIR=run"]):
+        for inputs in torch.randn(50, 32, 11):
+            optimizer.zero_grad()
+            F.mse_loss(model(inputs), inputs.sum(1, keepdim=True)).backward()
+            optimizer.step()
+    moved = (nn.utils.parameters_to_vector(model.parameters()).detach() - first).norm()
+    said = re.search(r"moved by about ([\d.]+)%", texts("Updates")[0])[1]
+    assert float(said) / 100 == pytest.approx(float(moved / first.norm()), rel=0.3)
+
+
 def test_a_scripts_terms_accumulation_clipping_rates_and_loads():
     with hookreg.watch(["CHECKPOINT.DIR=run"]) as run:
         net, state = Net(), Net().first.state_dict(prefix="first.")

@@ -144,6 +144,13 @@ def test_a_label_out_of_range(overrides, wrap):
     assert incident["samples"] == [BAD] and "from 0 to 2" in incident["message"]
 
 
+@pytest.mark.parametrize(("first", "hint"), [(0, "need more outputs?"), (1, "count from 1?")])
+def test_a_label_just_past_the_classes(first, hint):
+    labels = torch.tensor([first, 3] * 8)
+    data = torch.utils.data.TensorDataset(torch.randn(16, 4), labels)
+    assert hint in crash(kind=IndexError, train_data=data)["message"]
+
+
 def test_a_crash_in_a_test_phase_names_the_test_sample():
     incident = crash(test_data=mislabelled())
     assert (incident["phase"], incident["samples"]) == ("test", [BAD])

@@ -40,11 +40,10 @@ def _labels(crash: Crash, target: Tensor, classes: int, ignored: int) -> list[st
     if not is_bad.any():
         return None
     labels = _blame(crash, target, is_bad)
-    hint = (
-        "Do they count from 1?"
-        if labels == [classes]
-        else f"To leave a sample out, label it {ignored}."
-    )
+    hint = f"To leave a sample out, label it {ignored}."
+    if labels == [classes]:
+        has_zero = bool((target == 0).any())
+        hint = "Does the model need more outputs?" if has_zero else "Do they count from 1?"
     return [
         f"{crash.who()} {crash.verb('has', 'have')} the label{'s' * (len(labels) > 1)} "
         f"{some(map(str, labels))}, and the model predicts {classes} classes.",
