@@ -37,7 +37,7 @@ def _install() -> None:
 
     def show_and_copy(message: Any, category: Any, filename: str, lineno: int, *more: Any) -> None:
         text = f"{filename}:{lineno}: {category.__name__}: {message}"
-        copier.handle(logging.makeLogRecord({"msg": text, "levelname": "WARNING"}))
+        copier.handle(logging.LogRecord("py.warnings", logging.WARNING, "", 0, text, (), None))
         show(message, category, filename, lineno, *more)
 
     def uninstall() -> None:

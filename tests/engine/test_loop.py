@@ -1,5 +1,6 @@
 import copy
 import itertools
+import warnings
 from pathlib import Path
 
 import pytest
@@ -367,6 +368,14 @@ def reporter(action, event, iteration=3):
             task.report(Incident("mine", "it <broke>\x1b[2J", action=action, module="0"))
 
     return hook("reporter", **{event: report})
+
+
+def test_a_python_warning_as_a_run_resumes_reaches_the_log():
+    train()
+    warner = hook(on_start=lambda task: warnings.warn("100% resumed", stacklevel=1))
+    with pytest.warns(UserWarning, match="100% resumed"):
+        assert train("OPTIMIZER.num_epochs=3", hooks=[warner]).iteration == 18
+    assert "UserWarning: 100% resumed" in Path("run/log.txt").read_text()
 
 
 def test_a_warning_is_recorded_and_changes_nothing(capsys):
