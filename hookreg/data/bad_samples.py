@@ -14,7 +14,7 @@ from hookreg.data.feed import BatchSource
 KIND = "unreadable_sample"
 
 define_kind(
-    "unreadable_sample",
+    KIND,
     Topic.CRASH,
     "A sample raised when it was read, and `DATA.MAX_BAD_SAMPLES` let it be left out",
     "Repair or remove the file",
@@ -34,10 +34,10 @@ class BadSamples:
         self._limit = task.settings[DataConfig].MAX_BAD_SAMPLES
 
     def hear(self, incident: Incident) -> None:
+        """Count a sample that any rank has reported as unreadable."""
         if incident.kind == KIND:
-            self._feeds[incident.split or str(incident.phase)].left_out.update(
-                incident.samples or ()
-            )
+            feed = self._feeds[incident.split or str(incident.phase)]
+            feed.left_out.update(incident.samples or ())
 
     def check(self, batch: BatchRecord, feed: BatchSource) -> None:
         for index, error in batch.unreadable.items():

@@ -1,7 +1,7 @@
 """How many samples a batch has, and where they lie in it.
 
-The loader says how many. Without its word, the size is the only one that the input and the target
-both allow. Where they allow several or none, the size is unknown, and nothing guesses it.
+A loader with a batch size says how many. Otherwise the size is the only one that the input and the
+target both allow. Where they allow several or none, the size is unknown, and nothing guesses it.
 """
 
 from __future__ import annotations
@@ -56,8 +56,8 @@ class BatchSizer:
         if may_be_samples and (len(value) == loaded or len(value) != 2):
             sizes.add((len(value), "items"))
         if not (chosen := _of_count(sizes, loaded)):
-            chosen = self._allowed_by(target, inputs, sizes)
             # A stream's last batch is short, and a collate function may drop or repeat samples.
+            chosen = self._allowed_by(target, inputs, sizes)
         counts = {count for count, _ in chosen}
         batch.size = counts.pop() if len(counts) == 1 else loaded
         batch.layout = chosen.pop()[1] if len(chosen) == 1 else None
@@ -76,18 +76,19 @@ class BatchSizer:
         return {(len(part), "items"), *set.intersection(*inner)}
 
     def _allowed_by(self, target: Any, inputs: Any, sizes: Sizes) -> Sizes:
+        """Return those of the inputs' possible `sizes` that the target's shape agrees with."""
         labels = next(parts(target), None)
         if labels is None or labels is inputs:
             return sizes
         first = first_tensor(inputs)
-        is_dense = isinstance(first, Tensor) and not first.is_nested and first.ndim > 1
         counts = {count for count, _ in self._sizes(labels)}
         if isinstance(labels, Tensor) and self._may_be_time_first and not labels.is_nested:
             counts.update(labels.shape[:2])
         agreed = {size for size in sizes if size[0] in counts}
         # Labels for each step of each sequence may be flattened, and then allow both.
-        is_flat = is_dense and isinstance(first, Tensor) and first.shape[:2].numel() in counts
-        return agreed or (sizes if is_flat else set())
+        if not agreed and isinstance(first, Tensor) and not first.is_nested and first.ndim > 1:
+            return sizes if first.shape[:2].numel() in counts else set()
+        return agreed
 
 
 def _of_count(sizes: Sizes, count: int | None) -> Sizes:
@@ -96,18 +97,14 @@ def _of_count(sizes: Sizes, count: int | None) -> Sizes:
 
 def _input_of(batch: Any) -> Any:
     """Return the first tensor or list in a batch. A top-level list counts as a list of fields."""
-    fields = batch if isinstance(batch, list | tuple) and not _is_packed(batch) else [batch]
-    found = [part for field in fields for part in parts(field)]
+    has_fields = isinstance(batch, list | tuple) and not isinstance(batch, PackedSequence)
+    found = [part for field in (batch if has_fields else [batch]) for part in parts(field)]
     return next((part for part in found if first_tensor(part) is not None), next(iter(found), None))
 
 
-def _is_packed(value: Any) -> bool:
-    return isinstance(value, PackedSequence)
-
-
-def _may_be_sequences(tensor: Any) -> bool:
+def _may_be_sequences(tensor: Tensor) -> bool:
     """Return whether a tensor has the shape of a batch of sequences, of vectors or of tokens."""
-    if not isinstance(tensor, Tensor) or tensor.is_nested:
+    if tensor.is_nested:
         return False
     return tensor.ndim == 3 or (tensor.ndim == 2 and not tensor.is_floating_point())
 

@@ -13,7 +13,8 @@ ComponentSpec = dict[str, Any] | str | None  # text is short for {name: text}
 
 @dataclass(frozen=True)
 class DataConfig:
-    """
+    """Holds the keys under DATA that concern all splits.
+
     Config:
         ROOT: The folder or file of data on disk.
         NUM_DATALOADER_WORKERS: Worker processes. A `TensorDataset` needs none: it is indexed a
@@ -30,7 +31,8 @@ class DataConfig:
 
 @dataclass(frozen=True)
 class TrainDataConfig:
-    """
+    """Holds the keys under DATA.TRAIN.
+
     Config:
         DATASET: The training data.
         BATCHSIZE_PER_REPLICA: The batch size on each rank.
@@ -52,7 +54,8 @@ class TrainDataConfig:
 
 @dataclass(frozen=True)
 class TestDataConfig:
-    """
+    """Holds the keys under DATA.TEST.
+
     Config:
         DATASET: The test data; may be empty.
         BATCHSIZE_PER_REPLICA: The batch size; by default that of training.
@@ -68,7 +71,8 @@ class TestDataConfig:
 
 @dataclass(frozen=True)
 class ValDataConfig(TestDataConfig):
-    """
+    """Holds the keys under DATA.VAL.
+
     Config:
         DATASET: The validation data.
         BATCHSIZE_PER_REPLICA: The batch size; by default that of the test data.

@@ -119,9 +119,8 @@ def sample_in(frames: Iterable[FrameType]) -> tuple[Any, int] | None:
     caller = None
     for frame in frames:
         code = frame.f_code
-        dataset, index, *_ = [frame.f_locals.get(name) for name in code.co_varnames[:2]] + [
-            None
-        ] * 2
+        arguments = [frame.f_locals.get(name) for name in code.co_varnames[:2]]
+        dataset, index, *_ = *arguments, None, None
         method = getattr(type(dataset), "__getitem__", None)
         is_reading = isinstance(dataset, Dataset) and getattr(method, "__code__", None) is code
         if is_reading and isinstance(index, int):

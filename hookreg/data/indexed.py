@@ -7,22 +7,15 @@ from dataclasses import replace
 from typing import Any
 
 from torch import Tensor
-from torch.utils import data as torch_data
-from torch.utils.data import DataLoader, Subset
+from torch.utils.data import DataLoader, Subset, SubsetRandomSampler
 
 from hookreg._internal.trees import to_device
 from hookreg.core.errors import ConfigError
 from hookreg.core.splits import data_name
 from hookreg.core.task import Task
 from hookreg.data import is_indexable
-from hookreg.data.reading import Readers, SeededBatches
-from hookreg.data.sampling import Loading, fetch
-
-_SAMPLERS_OF_EVERYTHING = (
-    torch_data.SequentialSampler,
-    torch_data.RandomSampler,
-    torch_data.DistributedSampler,
-)
+from hookreg.data.loader_records import SAMPLERS_OF_EVERYTHING
+from hookreg.data.sampling import Loading, read_batches
 
 
 class IndexedSamples:
@@ -36,16 +29,15 @@ class IndexedSamples:
                 f"The hook {needed_by} reads the training data, which is not there. Give "
                 f"DATA.ROOT, or turn the hook off with ++HOOKS.{needed_by}.enabled=false."
             )
-        self.device = task.device
-        self.loading = Loading.of(task, split)
-        self.collate = self.loading.collate
+        self.loading = replace(Loading.of(task, split), leaves_out_errors=False)
         data = task.run_state.splits.by_name[split]
         if isinstance(data, DataLoader) and data.batch_size is not None:
-            self.collate = data.collate_fn
-            self.loading = replace(self.loading, num_workers=data.num_workers)
-            if isinstance(data.sampler, _SAMPLERS_OF_EVERYTHING):
+            self.loading = replace(
+                self.loading, collate=data.collate_fn, num_workers=data.num_workers
+            )
+            if isinstance(data.sampler, SAMPLERS_OF_EVERYTHING):
                 data = data.dataset
-            elif isinstance(data.sampler, torch_data.SubsetRandomSampler):
+            elif isinstance(data.sampler, SubsetRandomSampler):
                 data = Subset(data.dataset, data.sampler.indices)
         if not is_indexable(data):
             raise ConfigError(
@@ -60,7 +52,5 @@ class IndexedSamples:
 
     def read(self, batches: Sequence[Tensor] | Tensor) -> Iterator[Any]:
         rows = [indices for indices in batches if len(indices)]
-        readers = Readers(self.loading.num_workers)
-        seeded = SeededBatches(self.dataset, rows, self.loading.seed, self.collate, readers)
-        for read in fetch(seeded, self.loading):
-            yield to_device(read.sample, self.device)
+        for read in read_batches(self.dataset, rows, self.loading):
+            yield to_device(read.sample, self.loading.device)

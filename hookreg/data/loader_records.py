@@ -24,6 +24,7 @@ from hookreg.core.task import Task
 from hookreg.data import is_dataset
 from hookreg.data.config import DataConfig
 
+SAMPLERS_OF_EVERYTHING = (SequentialSampler, RandomSampler, DistributedSampler)
 _IDENTITIES: dict[int, int] = {}  # by id, of the datasets that are alive
 _NUMBERS = count(1)
 
@@ -34,7 +35,7 @@ def record_of_loader(loader: DataLoader[Any]) -> LoaderRecord:
     batches = loader.batch_sampler
     sampler: Any = loader.sampler if batches is None else getattr(batches, "sampler", batches)
     # Any other sampler may be meant to cut a split from the dataset.
-    reads_all = type(sampler) in (SequentialSampler, RandomSampler, DistributedSampler)
+    reads_all = type(sampler) in SAMPLERS_OF_EVERYTHING
     is_stream = isinstance(dataset, IterableDataset)
     covers = (reads_all or is_stream) and not getattr(sampler, "replacement", False)
     # A script's own sampler may draw random numbers to count its batches.
@@ -83,11 +84,9 @@ def _is_shuffled(sampler: Any) -> bool | None:
 
 
 def _cut_from(dataset: Any) -> tuple[int, ...]:
-    return (
-        (identity(dataset.dataset), *_cut_from(dataset.dataset))
-        if isinstance(dataset, Subset)
-        else ()
-    )
+    if not isinstance(dataset, Subset):
+        return ()
+    return identity(dataset.dataset), *_cut_from(dataset.dataset)
 
 
 def record_of_split(task: Task, split: str) -> LoaderRecord:

@@ -169,9 +169,8 @@ class LoaderFeed(BatchSource):
 
     def layout(self) -> str:
         batches, size = self.count_batches(), getattr(self.loader, "batch_size", None)
-        return f"{'a stream of' if batches is None else batches} batches" + (
-            f" of {size}" if size else ""
-        )
+        number = "a stream of" if batches is None else batches
+        return f"{number} batches of {size}" if size else f"{number} batches"
 
     def caveats(self) -> list[str]:
         loader = self.loader
@@ -220,7 +219,7 @@ class SeededStream:
         return self.read(self.loader)
 
     def read(self, loader: Iterable[Any], first: int = 0) -> Iterator[Any]:
-        """Yield a loader's batches, with the random numbers of this pass's from `first` on."""
+        """Yield a loader's batches, seeded as the batches of this pass from number `first` on."""
         self._generator.manual_seed(self._seed)
         batches = None
         for index in count(first):

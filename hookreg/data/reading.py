@@ -15,6 +15,7 @@ from torch.utils.data import Subset, get_worker_info
 from hookreg._internal import rng
 from hookreg._internal.trees import map_tensors, pin
 from hookreg.core.errors import ConfigError, first_line
+from hookreg.core.records import BatchRecord
 
 _IDLE = -1
 
@@ -44,6 +45,11 @@ class Read:
         """Pin the batch's tensors. A DataLoader's pinning thread calls this method."""
         self.sample = map_tensors(pin, self.sample)
         return self
+
+    def record(self) -> BatchRecord:
+        return BatchRecord(
+            self.sample, indices=self.indices, is_filler=self.is_filler, unreadable=self.unreadable
+        )
 
 
 @dataclass

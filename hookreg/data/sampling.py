@@ -122,13 +122,8 @@ class SampledFeed(BatchSource):
             leaves_out_errors=loading.leaves_out_errors,
             may_repeat=loading.sampler is not None,
         )
-        with closing(fetch(batches, loading)) as reads:
-            read = (
-                BatchRecord(
-                    x.sample, indices=x.indices, is_filler=x.is_filler, unreadable=x.unreadable
-                )
-                for x in reads
-            )
+        with closing(_fetch(batches, loading)) as reads:
+            read = map(Read.record, reads)
             # Its batches have random numbers of their own, so reading early changes nothing.
             for batch in copied_ahead(read, loading.device) if loading.pin_memory else read:
                 self._fetched += 1
@@ -158,9 +153,8 @@ class SampledFeed(BatchSource):
 
     def count_batches(self, position: int = 0) -> int:
         whole, rest = divmod(self._size - position, self._stride)
-        return whole + (
-            self.loading.rank < self.loading.takers(rest) and not self.loading.drop_last
-        )
+        has_short_batch = self.loading.rank < self.loading.takers(rest)
+        return whole + (has_short_batch and not self.loading.drop_last)
 
     def certain_batches(self) -> int:
         return self.count_batches(self.position)
@@ -200,7 +194,16 @@ class _Shares(Sequence[Tensor]):
         return indices if takers == 1 else indices.tensor_split(takers)[loading.rank]
 
 
-def fetch(batches: SeededBatches, loading: Loading) -> Generator[Read]:
+def read_batches(dataset: Any, rows: Sequence[Tensor], loading: Loading) -> Iterator[Read]:
+    """Read one batch for each row of indices, with the same random numbers at every call."""
+    readers = Readers(loading.num_workers)
+    seeded = SeededBatches(
+        dataset, rows, loading.seed, loading.collate, readers, loading.leaves_out_errors
+    )
+    return _fetch(seeded, loading)
+
+
+def _fetch(batches: SeededBatches, loading: Loading) -> Generator[Read]:
     if batches.collate is default_collate and (in_memory := _as_tensors(batches.dataset)):
         tensors, rows = in_memory
         for indices in batches.batches:

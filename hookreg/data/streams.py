@@ -42,9 +42,8 @@ def has_state(loader: Any) -> bool:
     if type(loader) is not DataLoader or not isinstance(loader.dataset, IterableDataset):
         return False
     is_in_order = getattr(loader, "in_order", True) and not loader.persistent_workers
-    return is_in_order and all(
-        hasattr(loader.dataset, x) for x in ("state_dict", "load_state_dict")
-    )
+    methods = "state_dict", "load_state_dict"
+    return is_in_order and all(hasattr(loader.dataset, name) for name in methods)
 
 
 @dataclass
@@ -98,9 +97,9 @@ class StreamFeed(LoaderFeed):
         return map(self._untagged, tagged)
 
     def _load_here(self, stream: Any, state: bytes | None) -> bool:
-        """Load a state into this process's stream, or else that from the start of this pass.
+        """Load `state` into this process's stream, or if it is None, this pass's first state.
 
-        Return whether it was the latter.
+        Return whether the stream was rewound to the start of the pass.
         """
         epoch, first = self._first_state
         if epoch != self.epoch:
@@ -151,10 +150,9 @@ class StreamFeed(LoaderFeed):
         state = super().state_dict()
         if not self._plain.num_workers:  # workers begin each pass with a fresh copy of the stream
             epoch, first = self._first_state
-            is_begun = epoch == self.epoch
-            state["first_state"] = _packed(
-                first if is_begun else _pickled_state(self._plain.dataset)
-            )
+            if epoch != self.epoch:  # this pass has not begun
+                first = _pickled_state(self._plain.dataset)
+            state["first_state"] = _packed(first)
         if self.position and not self._resumed:
             state["bookmarks"] = [
                 {"state": _packed(x.state), "count_then": x.count_then, "count": x.count}
@@ -251,8 +249,7 @@ def _digest(batch: Any) -> int:
     def checksum(tensor: Tensor) -> object:
         if tensor.layout is not torch.strided or tensor.is_nested or tensor.is_quantized:
             return tensor
-        return zlib.crc32(
-            tensor.detach().cpu().contiguous().flatten().view(torch.uint8).numpy().data
-        )
+        values = tensor.detach().cpu().contiguous().flatten()
+        return zlib.crc32(values.view(torch.uint8).numpy().data)
 
     return zlib.crc32(repr(map_tensors(checksum, batch)).encode())

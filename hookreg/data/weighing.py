@@ -26,12 +26,8 @@ def reweigh(task: Task, batch: BatchRecord, weight: float | None) -> None:
         return
     step = task.run_state.step
     # The step's other batches are likely to change alike. Several ranks have agreed on a value.
-    if (
-        step.batches
-        and batch is step.batches[0]
-        and not task.dist.is_distributed
-        and weight * batch.weight
-    ):
+    is_first = step.batches and batch is step.batches[0]
+    if is_first and not task.dist.is_distributed and weight * batch.weight:
         step.expected_weight = weight * step.weight / batch.weight
     batch.weight = float(weight)
 

@@ -9,7 +9,7 @@ from __future__ import annotations
 import copy
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from itertools import chain, islice, repeat
 from typing import Any
@@ -21,15 +21,14 @@ from torch.utils.data import DataLoader
 from hookreg._internal import rng
 from hookreg._internal.buffers import BufferSnapshot, tracking_norms
 from hookreg._internal.torch_internals import NormBase
-from hookreg._internal.trees import map_tensors, named_tensors, own_copy, to_device
+from hookreg._internal.trees import map_tensors, own_copy, tensors_in, to_device
 from hookreg.core.errors import ConfigError
 from hookreg.core.records import BatchRecord
 from hookreg.data import is_indexable
 from hookreg.data.feed import generator_caveats
 from hookreg.data.indexed import IndexedSamples
 from hookreg.data.order import sampled, shuffled
-from hookreg.data.reading import Readers, SeededBatches
-from hookreg.data.sampling import Loading, fetch
+from hookreg.data.sampling import Loading, read_batches
 from hookreg.distributed.base import Parallelism
 from hookreg.distributed.fillers import left_out_of_statistics
 from hookreg.explain.rewind import attributes_preserved
@@ -53,7 +52,7 @@ class NormStatistics:
         is_wanted = self._is_needed and self._source is None and task.train and not task.rank
         if is_wanted and not batch.is_filler and tracking_norms([task.base_model]):
             self._recent.append(sample := map_tensors(torch.clone, batch.sample))
-            size = sum(x.numel() * x.element_size() for _, x in named_tensors(sample))
+            size = sum(x.numel() * x.element_size() for x in tensors_in(sample))
             while len(self._recent) > max(_KEPT_BYTES // max(size, 1), 1):
                 self._recent.popleft()
 
@@ -89,9 +88,7 @@ class NormStatistics:
             for norm in norms:
                 norm.momentum = 1 / (count + 1)
             batch.sample = own_copy(to_device(batch.sample, task.device))
-            with ExitStack() as stack:
-                if batch.is_filler:
-                    stack.enter_context(left_out_of_statistics(task.root_modules()))
+            with left_out_of_statistics(task.root_modules() if batch.is_filler else ()):
                 sample = task.prepare(batch)
                 with task.autocast():
                     task.forward(sample)
@@ -140,14 +137,7 @@ class NormStatistics:
             return len(self._recent), copies
         dataset, loading = self._source
         rows = self._rows(dataset, loading)
-        readers = Readers(loading.num_workers)
-        seeded = SeededBatches(
-            dataset, rows, loading.seed, loading.collate, readers, loading.leaves_out_errors
-        )
-        reads = fetch(seeded, loading)
-        return len(rows), (
-            BatchRecord(x.sample, indices=x.indices, is_filler=x.is_filler) for x in reads
-        )
+        return len(rows), (read.record() for read in read_batches(dataset, rows, loading))
 
     def _by_index(self) -> tuple[Any, Loading] | None:
         """Return the training dataset, if reading it again cannot change what training gets."""
