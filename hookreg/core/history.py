@@ -1,4 +1,4 @@
-"""What a launch's updates have been, in bounded memory, for the detectors and the summary."""
+"""A record of this launch's updates, in bounded memory, for the detectors and the summary."""
 
 from __future__ import annotations
 
@@ -67,7 +67,7 @@ class History:
         self._first_weights = dict(zip(chosen, sample_weights(chosen.values()), strict=True))
 
     def weights(self, parameters: Iterable[tuple[str, Tensor]]) -> dict[str, tuple[Tensor, Tensor]]:
-        """Return the sampled entries of each parameter, on the CPU: as at first, and as now."""
+        """Return each parameter's sampled entries from the start and from now, on the CPU."""
         first = self._first_weights
         known = {name: p for name, p in parameters if name in first and can_sample(p)}
         now = zip(known, sample_weights(known.values()), strict=True)

@@ -40,7 +40,7 @@ class LineSampler:
         self.clear()
 
     def note_drivers(self) -> None:
-        """Take the calling thread's lines for those that drive the loop. Call it after a step."""
+        """Mark the caller's stack as the lines that lead to the loop. Call it after a step."""
         frames = traceback.walk_stack(inspect.currentframe())
         self._drivers.update(f"{x.f_code.co_filename}:{number}" for x, number in frames)
 
@@ -54,8 +54,9 @@ class LineSampler:
         self._users += 1
         if self._users == 1:
             self._done.clear()
-            self._thread = threading.Thread(target=self._run, args=[threading.get_ident()])
-            self._thread.name, self._thread.daemon = "hookreg-time", True
+            self._thread = threading.Thread(
+                target=self._run, args=[threading.get_ident()], name="hookreg-time", daemon=True
+            )
             self._thread.start()
         try:
             yield
@@ -81,8 +82,8 @@ class LineSampler:
     def costly_lines(self, section: str) -> list[CostlyLine]:
         """Return the lines that take most of a section, the costliest first.
 
-        A line gives way to one inside it that has most of its time. A line that leads to the whole
-        loop, such as a call of `main`, is left out.
+        If most of a line's time is spent in a line that it calls, that inner line is reported. A
+        line that leads to the whole loop, such as a call of `main`, is left out.
         """
         stacks = self._stacks.copy()
         own = {lines: x for (name, lines), x in stacks.items() if name == section}

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 
 class Growth(NamedTuple):
-    """Memory that has risen steadily of late."""
+    """Describes memory use that has risen steadily over the latest steps."""
 
     where: str  # such as "the process's memory"
     bytes_a_step: float

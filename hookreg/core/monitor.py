@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Mapping
 from typing import Any, Literal
 
 from hookreg._internal import schedulers
@@ -19,14 +20,9 @@ Mode = Literal["auto", "min", "max"]
 def meters_of(task: Task, split: str) -> tuple[dict[str, Meter], dict[str, Meter]]:
     """Return the meters that measure the split: the task's own, and the hooks'."""
     splits = task.run_state.splits
-    return (
-        {
-            n: meter
-            for n, meter in task.meters.items()
-            if splits.covers(splits.meters.get(n), split)
-        },
-        {n: meter for n, (meter, where) in task.hook_meters.items() if splits.covers(where, split)},
-    )
+    own = {n: x for n, x in task.meters.items() if splits.covers(splits.meters.get(n), split)}
+    of_hooks = {n: x for n, (x, where) in task.hook_meters.items() if splits.covers(where, split)}
+    return own, of_hooks
 
 
 def known_metrics(task: Task) -> dict[str, str | None]:
@@ -49,6 +45,16 @@ def _no_such_metric(task: Task, metric: str, key: str) -> str:
     deciding = data_name(task.run_state.splits.deciding)
     hint = suggest(metric, known_metrics(task))
     return f"{key}: there is no metric {metric} on the {deciding}. {hint}"
+
+
+def metric_value(metrics: Mapping[str, Any], metric: str, split: str, key: str) -> float:
+    """Return a number from a phase's metrics, or raise a ConfigError that names the config key."""
+    numbers = {name: x for name, x in metrics.items() if isinstance(x, int | float)}
+    if metric not in numbers:
+        raise ConfigError(
+            f"{key}: the {split} phase gave no number called {metric}. {suggest(metric, numbers)}"
+        )
+    return numbers[metric]
 
 
 def check_scheduler_metric(task: Task) -> None:
@@ -104,14 +110,7 @@ class Monitor:
         self.forget_if_redefined(task)
         # Ranks must decide alike, and a hook may have logged the value on rank 0 alone.
         metrics = task.dist.gather_objects(task.metrics)[0]
-        numbers = {key: x for key, x in metrics.items() if isinstance(x, int | float)}
-        if self.metric not in numbers:
-            split = task.split
-            raise ConfigError(
-                f"{self._metric_key}: the {split} phase gave no number called {self.metric}. "
-                f"{suggest(self.metric, numbers)}"
-            )
-        value = numbers[self.metric]
+        value = metric_value(metrics, self.metric, task.split, self._metric_key)
         sign = 1 if self.mode == "max" else -1
         if math.isfinite(value) and (self.best is None or sign * (value - self.best) > min_delta):
             self.best = value

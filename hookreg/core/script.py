@@ -67,18 +67,18 @@ class ModelRecord:
         self.first_seen = math.inf  # the script's `backwards` at its first call
 
     def resample(self, backwards: int) -> None:
-        """Sample the weights if the script has run a fifth longer since the last time."""
+        """Sample the weights if the count of backward passes has grown by a fifth."""
         self.first_seen = min(self.first_seen, backwards)
         if backwards > 1.2 * self.sampled_at and (root := self.module()) is not None:
             self.weights, self.sampled_at = _sample(root), backwards
 
     def followed(self, source: ModelRecord) -> float | None:
-        """Return how far a copy has come from its source's first weights, as the source's share."""
+        """Return this copy's distance from the source's first weights, over the source's own."""
         own, whole = self.moved_from(source), source.moved_from(source)
         return own / whole if own is not None and whole else None
 
     def is_like(self, other: ModelRecord) -> bool:
-        """Return whether its last weights resemble another model's, at first or of late."""
+        """Return whether the last matrix resembles the other model's first or latest one."""
         own = self.weights
         return own is not None and any(
             float(torch.cosine_similarity(own[:_LAST].cpu(), x[:_LAST].cpu(), 0)) > 0.5

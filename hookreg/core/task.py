@@ -23,7 +23,7 @@ from hookreg._internal.gradients import measure_gradients
 from hookreg._internal.log import log
 from hookreg._internal.media import Media, image_media
 from hookreg._internal.secrets import mask_text
-from hookreg._internal.trees import map_tensors, named_tensors
+from hookreg._internal.trees import map_tensors, tensors_in
 from hookreg.core.collectives import Collectives
 from hookreg.core.errors import ConfigError, some
 from hookreg.core.incident import Incident
@@ -38,8 +38,6 @@ if TYPE_CHECKING:
     from hookreg.engine.state.phase import FromLoss
 
 _NO_AUTOCAST = nullcontext()
-
-
 # A subclass may assign these, and the run then uses its value.
 _REPLACEABLE = ("optimizer", "scheduler", "train_data", "val_data", "test_data", "loss_scale")
 # `Task.__init__` sets these, which would hide a subclass's method or class attribute.
@@ -47,8 +45,6 @@ _PARTS = (
     *("run_state", "model", "base_model", "loss", "meters", "device", "settings", "config"),
     *("configured_hooks", "notices", "built", "dist"),
 )
-
-
 _PRIVATE_PARTS = ("_autocast_dtype", "_weighing", "_replaced_results")
 
 
@@ -126,7 +122,7 @@ def batch_part(batch: Any, key: Literal["input", "target"]) -> Any:
 
 def unknown_size(batch: Any, remedy: str) -> ConfigError:
     """Make the error for a batch whose weight is its number of samples, which is not known."""
-    shapes = [list(x.shape) for _, x in named_tensors(batch) if not x.is_nested]
+    shapes = [list(x.shape) for x in tensors_in(batch) if not x.is_nested]
     has = f"the shapes {some(map(str, shapes))}" if shapes else "no tensor"
     return ConfigError(
         f"A batch ({type(batch).__name__}) with {has} does not show how many samples it has, and "

@@ -11,13 +11,11 @@ import torch
 from hookreg._internal import devices, torch_internals
 from hookreg.core.line_sampler import LineSampler
 
-OTHER, DATA, WORKERS, EVALUATION, SAVING = (
-    "other",
-    "data",
-    "starting workers",
-    "evaluation",
-    "saving",
-)
+OTHER = "other"
+DATA = "data"
+WORKERS = "starting workers"
+EVALUATION = "evaluation"
+SAVING = "saving"
 WARM_UP = 2  # steps, in which a loop compiles, allocates and fills its queues
 _DRIVERS_EVERY = 256  # steps
 Key = tuple[bool, str]  # whether it is in one of the runner's test phases, and the section
@@ -101,9 +99,8 @@ class _DeviceClock:
 
     def mark(self, key: Key) -> None:
         try:
-            if (
-                not self._has_failed and not torch_internals.is_transforming()
-            ):  # an event would spoil a graph's capture
+            # An event would spoil a graph's capture.
+            if not self._has_failed and not torch_internals.is_transforming():
                 event = self._module.Event(enable_timing=True)
                 event.record(self._module.current_stream(self._device))
                 self._marks.append((key, event))

@@ -39,7 +39,7 @@ class Dispatcher:
         self._turned_off: set[int] = set()  # the ids of hooks
         self.plan = order_hooks(hooks)
         self.active = [hook for hook in self.plan if task.rank == 0 or not hook.primary_only]
-        # Every rank passes every turn, because the ranks may have to sync after one.
+        # Other ranks get a no-op for a primary_only hook, because ranks may have to sync after it.
         self._all_handlers = {
             event: [
                 (hook, self._handler(hook, event), f"the hook {hook.name}, {event}")
@@ -47,7 +47,6 @@ class Dispatcher:
             ]
             for event in (*EVENTS, "see_batch", "see_trace", "see_changed_loss")
         }
-        self.next_change = math.inf  # the iteration at which `apply_pauses` has work to do
         self.unpause_all()
         self._batches = 0  # that have been shown to the hooks
         self._pass: object = None  # of the latest of those, if it was trained on
@@ -67,9 +66,9 @@ class Dispatcher:
             handler = partial(self.attempt, hook, handler)
         elif event in closure.EVENTS and optimization.needs_closure:
             handler = closure.repeated_if_it_modifies(hook, handler)
-        return (
-            alternation.in_own_turns(hook, event, handler) if optimization.alternates else handler
-        )
+        if optimization.alternates:
+            handler = alternation.in_own_turns(hook, event, handler)
+        return handler
 
     def attempt(self, hook: Hook, check: Callable[..., object], *arguments: object) -> None:
         """Run a check without gradients or autocast. If it raises, turn its hook off."""
@@ -127,7 +126,7 @@ class Dispatcher:
     def unpause_all(self) -> None:
         self._handlers: dict[str, list[tuple[Hook, Any, str]]] = dict(self._all_handlers)
         self._paused: dict[int, float] = {}  # by id, since a hook that is a dataclass has no hash
-        self.next_change = math.inf
+        self.next_change = math.inf  # the iteration at which `apply_pauses` has work to do
         self._next_return = 0.0  # the batch at which `show_batch` has to list its hooks again
 
     def apply_pauses(self, iteration: int) -> None:

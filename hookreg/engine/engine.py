@@ -59,7 +59,9 @@ class Engine(Lifecycle):
         with logs.logging_for(self.host.log_owner(self.task)):
             try:
                 if batch is not None:
-                    self._add_to_step(batch)
+                    step = self.state.step if self.state.step.is_open else self._open_step([], None)
+                    step.batches.append(batch)
+                    step.last_batch = batch
                 if isinstance(error, ConfigError) and not self.is_accepted:
                     if self._has_started:
                         self.hooks.fire_exception(error, savers=False)
@@ -116,19 +118,12 @@ class Engine(Lifecycle):
         if self.progress.iteration >= self.hooks.next_change:
             self.hooks.apply_pauses(self.progress.iteration)
         state.step = step = StepRecord(previous.readings, batches)
-        step.is_open, step.before = (
-            True,
-            (self.progress.batches, state.phase.meter_states(), random),
-        )
+        step.is_open = True
+        step.before = self.progress.batches, state.phase.meter_states(), random
         last = previous.last_batch
         step.previous = last.size, last.on_host, previous.seconds
         self.checkpointer.can_save = False
         return step
-
-    def _add_to_step(self, batch: BatchRecord) -> None:
-        step = self.state.step if self.state.step.is_open else self._open_step([], None)
-        step.batches.append(batch)
-        step.last_batch = batch
 
     def after_forward(self, batch: BatchRecord) -> None:
         """Fire `on_forward` for one of the step's batches, which has its model's output."""
@@ -324,7 +319,7 @@ class Engine(Lifecycle):
         `is_new` is False for a batch that was counted already, and now ends its step.
         """
         step = self.state.step
-        self.progress.count_batches(is_new)
+        self.progress.batches += is_new
         if step.is_open:
             self.state.sections.enter(OTHER)
         step.accumulating = step.is_open
@@ -354,8 +349,7 @@ class Engine(Lifecycle):
         step.is_open = step.accumulating = False
         self.parallelism.abandon_step()
         self._undo(step)
-        batches, _, random = step.before
-        self.progress.count_batches(batches - self.progress.batches)
+        self.progress.batches, _, random = step.before
         if random is not None:
             set_state(random, self.task.device)
         return True

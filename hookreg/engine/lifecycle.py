@@ -75,7 +75,9 @@ class Lifecycle:
         self._structure = Structure(*task.root_modules())
         self._survey_model()
         self._save_config: SaveConfig | None = save_config
-        self._has_started = self.is_accepted = self._has_lost_folder = False
+        self._has_started = self.is_accepted = self._has_lost_folder = self._has_failed_write = (
+            False
+        )
         self._step_began = 0.0
         with ExitStack() as resources:
             requested = state.folder.path if state.folder else task.settings[CheckpointConfig].DIR
@@ -98,13 +100,12 @@ class Lifecycle:
                 *parts, self.checkpointer, self.buffers, host.terminal_level
             )
             self._resources: ExitStack | None = resources.pop_all()
-        self._has_failed_write = False
 
     def _on_folder_lost(self, reason: str) -> None:
         self._has_lost_folder = self.host.on_folder_lost(self.task, reason)
 
     def note_failed_write(self, error: OSError) -> None:
-        """Say once that the run folder takes no more records."""
+        """Log a notice the first time that a record cannot be written to the run folder."""
         if not self._has_failed_write:
             self._has_failed_write = True
             log.warning("Notice: the run folder lacks some records: %s.", error.strerror or error)
@@ -324,14 +325,15 @@ class Lifecycle:
             parallelism.combine_meters(state.phase.meters)
             results = state.phase.results(totals, task.task_traits.from_loss)
         split = self.progress.split
-        if split == state.splits.deciding and not task.settings.test_only:
+        is_deciding = split == state.splits.deciding and not task.settings.test_only
+        if is_deciding:
             self.optimization.after_metrics(results, self.progress)
         source = {"split": split} | ({"checkpoint": state.loaded} if state.loaded else {})
         # One dict for the length of this event: what hooks log now is among the phase's results.
         state.logged = task.position | source | results | state.logged
         state.metrics = state.latest[split] = state.logged
         self.checkpointer.can_save = can_save
-        if split == state.splits.deciding and not (task.settings.test_only or state.loaded):
+        if is_deciding and not state.loaded:
             self.checkpointer.best.note(state.metrics)
         self._fire_between_phases("on_phase_end")
         state.logged = {}

@@ -17,7 +17,7 @@ from hookreg.engine import foreign_warnings
 from hookreg.engine.host import Host
 from hookreg.runs.folder.location import RunFolder
 
-# Several runs may be open in one process. A log takes what is said while its run is this one.
+# Several runs may be open in one process. A message goes to the log of the task that is set here.
 speaker: ContextVar[Task | None] = ContextVar("speaker", default=None)
 _in_use: list[RunFolder] = []
 
@@ -32,22 +32,16 @@ def opened(
 ) -> Iterator[tuple[RunFolder, LogFile]]:
     """Open the run folder and its log. Rank 0 claims the folder, and tells the others."""
     chosen = host.choose_folder(requested, {folder.path.resolve() for folder in _in_use})
-    folder = RunFolder(chosen, claim=True, on_loss=on_loss) if parallelism.is_primary else None
-    try:
-        path = share_folder(folder.path if folder else None, parallelism)
-    except BaseException:
-        if folder is not None:
-            folder.close()
-        raise
-    folder = folder or RunFolder(path, claim=False, on_loss=on_loss)
-    file = LogFile(path / (f"log.rank{task.rank}.txt" if task.rank else "log.txt"))
-    with (
-        closing(folder),
-        _logging_to(
-            file, host.log_owner(task), host.terminal_level if parallelism.is_primary else None
-        ),
-        ExitStack() as stack,
-    ):
+    with ExitStack() as stack:
+        if parallelism.is_primary:
+            folder = stack.enter_context(closing(RunFolder(chosen, claim=True, on_loss=on_loss)))
+            path = share_folder(folder.path, parallelism)
+        else:
+            path = share_folder(None, parallelism)
+            folder = stack.enter_context(closing(RunFolder(path, claim=False, on_loss=on_loss)))
+        file = LogFile(path / (f"log.rank{task.rank}.txt" if task.rank else "log.txt"))
+        terminal_level = host.terminal_level if parallelism.is_primary else None
+        stack.enter_context(_logging_to(file, host.log_owner(task), terminal_level))
         _in_use.append(folder)
         stack.callback(_in_use.remove, folder)
         with logging_for(host.log_owner(task)):

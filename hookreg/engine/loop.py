@@ -68,11 +68,8 @@ class Runner:
         engine.parallelism.wrap_model()
         engine.start(trains=self.plan.has_steps_left())
         settings = self.task.settings
-        if (
-            settings[RunConfig].SANITY_CHECK
-            and engine.progress.is_new_run
-            and not settings.test_only
-        ):
+        begins_training = engine.progress.is_new_run and not settings.test_only
+        if begins_training and settings[RunConfig].SANITY_CHECK:
             check_sanity(engine, self.feeds, self._try_batch)
         while self.task.in_phase or self._begin_phase():
             try:

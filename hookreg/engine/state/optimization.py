@@ -15,7 +15,7 @@ from torch.optim import Optimizer
 from hookreg._internal import optimizer_list, schedulers, shards, torch_internals
 from hookreg._internal.modules import plain_name
 from hookreg._internal.optimizer_list import Alternating, needs_closure, parameters_of
-from hookreg.core.errors import ConfigError, suggest
+from hookreg.core.monitor import metric_value
 from hookreg.core.records import Event
 from hookreg.core.settings import OptimizerConfig
 from hookreg.engine.state.progress import Progress
@@ -81,26 +81,25 @@ class Optimization:
         if isinstance(loss, nn.Module):
             for name, parameter in loss.named_parameters("loss"):
                 named.setdefault(parameter, name)
-        owned = set(named)
-        for index, group in enumerate(self.optimizer.param_groups):
+        owned, groups = set(named), self.optimizer.param_groups
+        for index, group in enumerate(groups):
             for position, parameter in enumerate(group["params"]):
                 named.setdefault(parameter, f"param_groups[{index}][{position}]")
         self.replaced = ((self.replaced | self._owned) - owned).intersection(named)
         self._owned = owned
         self.parameters = [(name, parameter) for parameter, name in named.items()]
-        groups = self.optimizer.param_groups
         self._groups_listed = len(groups)
         self._named_groups = {
             group["name"]: index
             for index, group in reversed(list(enumerate(groups)))
             if isinstance(group.get("name"), str) and "lr" in group
         }
-        first = 0
-        for name, each in (
-            self.optimizer.named.items() if isinstance(self.optimizer, Alternating) else ()
-        ):
-            self._named_groups |= {name: first} if "lr" in groups[first] else {}
-            first += len(each.param_groups)
+        if isinstance(self.optimizer, Alternating):
+            first = 0
+            for name, each in self.optimizer.named.items():
+                if "lr" in groups[first]:
+                    self._named_groups[name] = first
+                first += len(each.param_groups)
         scales = [group.get("lr_scale", 1) if self.config.pass_model else 1 for group in groups]
         self._main_group = scales.index(max(scales))
 
@@ -142,7 +141,8 @@ class Optimization:
             loss = loss.to(torch.promote_types(loss.dtype, torch.float32)) * self.loss_scale
         return loss if weight == total_weight else loss / (total_weight / weight)
 
-    def unscale(self, correction: float = 1.0) -> None:
+    def unscale(self, correction: float) -> None:
+        """Divide the gradients by the loss scale, and multiply them by `correction`."""
         factor = correction / (self.loss_scale or 1.0)
         if factor != 1 and (grads := [p.grad for _, p in self.parameters if p.grad is not None]):
             torch_internals.foreach_mul_(shards.locals_of(grads), factor)
@@ -180,14 +180,9 @@ class Optimization:
         """Step the plateau schedulers with the metrics of the deciding split."""
         name = self.config.scheduler_metric
         for scheduler in filter(schedulers.plateau_of, schedulers.members(self.scheduler)):
-            numbers = {key: x for key, x in metrics.items() if isinstance(x, int | float)}
-            if name not in numbers:
-                raise ConfigError(
-                    f"OPTIMIZER.scheduler_metric: the {progress.split} phase gave no number called "
-                    f"{name}. {suggest(name, numbers)}"
-                )
+            value = metric_value(metrics, name, progress.split, "OPTIMIZER.scheduler_metric")
             epoch = [progress.epoch + 1] if schedulers.is_timms(scheduler) else []
-            scheduler.step(*epoch, numbers[name])
+            scheduler.step(*epoch, value)
 
     # Schedule-free optimizers.
 
@@ -260,5 +255,5 @@ class HostsOptimization(Optimization):
     def zero_grad(self) -> None:
         pass
 
-    def unscale(self, correction: float = 1.0) -> None:
+    def unscale(self, correction: float) -> None:
         pass

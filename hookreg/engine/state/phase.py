@@ -107,14 +107,12 @@ class Phase:
         results: dict[str, Any] = {"samples": totals["samples"], "loss": float("nan")}
         if totals["sums"].keys() == {_NO_LOSS}:
             del results["loss"]
-        sums = totals["sums"].items()
-        results.update(
-            (name, total / (weight or 1)) for name, (total, weight) in sums if name != _NO_LOSS
-        )
+        for name, (total, weight) in totals["sums"].items():
+            if name != _NO_LOSS:
+                results[name] = total / (weight or 1)
         if "loss" in results:
-            results.update(
-                (name, function(results["loss"])) for name, function in from_loss.items()
-            )
+            for name, function in from_loss.items():
+                results[name] = function(results["loss"])
         for name, meter in self.meters.items():
             results.update(_flatten(name, meter.compute() if totals["sums"] else float("nan")))
         self.measured = results

@@ -70,9 +70,6 @@ class Progress:
     def end_phase(self, batches: int) -> None:
         self.in_phase, self.batches = False, batches
 
-    def count_batches(self, count: int = 1) -> None:
-        self.batches += count
-
     def end_step(self, *, updated: bool) -> None:
         self.iteration += self.train
         self.updates += updated
