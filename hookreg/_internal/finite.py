@@ -8,6 +8,7 @@ from collections.abc import Iterable
 
 import torch
 from torch import Tensor
+from torch.nn.parameter import is_lazy
 
 from hookreg._internal import shards, torch_internals
 
@@ -42,18 +43,13 @@ def is_plain(tensor: Tensor) -> bool:
 
 def real_values(tensor: Tensor) -> Tensor | None:
     """Return the tensor's values as dense real numbers, or None if it cannot hold a NaN."""
-    if torch.nn.parameter.is_lazy(tensor) or not (
-        tensor.is_floating_point() or tensor.is_complex()
-    ):
+    if is_lazy(tensor) or not (tensor.is_floating_point() or tensor.is_complex()):
         return None
     if tensor.is_meta or torch_internals.is_zero_tensor(tensor):
         return None
     values = shards.local(tensor).detach()
-    if (
-        type(tensor) is torch.nn.Parameter
-        and tensor in shards.SHARD_OF
-        and not values.untyped_storage().nbytes()
-    ):
+    is_gathered = type(tensor) is torch.nn.Parameter and tensor in shards.SHARD_OF
+    if is_gathered and not values.untyped_storage().nbytes():
         return None  # FSDP has freed it
     if values.is_sparse:
         values = values.coalesce().values()

@@ -33,9 +33,8 @@ def measure_gradients(
 def _norm_without_overflow(tensor: Tensor) -> float:
     """Return the 2-norm, computed so that it is infinite only if an element is."""
     if shards.is_shard(tensor):
-        return math.sqrt(
-            shards.sum_over_shards(shards.local(tensor).double().square().sum(), tensor).item()
-        )
+        squares = shards.local(tensor).double().square().sum()
+        return math.sqrt(shards.sum_over_shards(squares, tensor).item())
     largest = tensor.abs().max().item()
     if largest == math.inf:
         return largest

@@ -56,10 +56,10 @@ def stack_of(thread: int) -> list[tuple[FrameType, int]]:
             gc.enable()
 
 
-def users_calls(stack: Sequence[str], count: int = 3) -> list[str]:
-    """Return the innermost `count` calls, preceded by the user's innermost if it is further out."""
+def users_calls(stack: Sequence[str]) -> list[str]:
+    """Return the innermost three calls, preceded by the user's innermost if it is further out."""
     own = [call for call in stack if is_users(call)][-1:]
-    innermost = list(stack[-count:])
+    innermost = list(stack[-3:])
     return innermost if set(own) <= set(innermost) else own + innermost
 
 

@@ -77,11 +77,8 @@ def seed_device(seed: int, device: torch.device) -> None:
     """Seed the CPU generators and the device's: only those that `preserved(device)` restores."""
     seed_host(seed)
     if device.type != "cpu":
-        set_state(torch_state(CPU) | {device.type: _fresh_state(seed, device)}, device)
-
-
-def _fresh_state(seed: int, device: torch.device) -> torch.Tensor:
-    return torch.Generator(device).manual_seed(seed).get_state()
+        state = torch.Generator(device).manual_seed(seed).get_state()
+        torch.get_device_module(device).set_rng_state(state, device)
 
 
 def seed_all(seed: int) -> None:

@@ -1,7 +1,7 @@
 """Noticing that a model has gained or lost a layer, a parameter or a buffer.
 
-Looking through the model at every step would cost too much. torch says when anything is registered
-with a module, as pruning, parametrizing and quantizing all do, and only then is it looked through.
+Walking the model at every step would cost too much. So it is walked only after torch's registration
+hooks have fired, as they do for pruning, parametrizing and quantizing.
 """
 
 from __future__ import annotations

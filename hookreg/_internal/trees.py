@@ -49,9 +49,8 @@ def map_tensors(function: Callable[[Tensor], Any], value: Any) -> Any:
 def pin(tensor: Tensor) -> Tensor:
     """Pin a dense CPU tensor, since only a copy from pinned memory does not block the host."""
     is_dense = tensor.layout is torch.strided and not (tensor.is_nested or tensor.is_quantized)
-    return (
-        tensor.pin_memory() if tensor.is_cpu and is_dense and 0 not in tensor.stride() else tensor
-    )
+    can_pin = tensor.is_cpu and is_dense and 0 not in tensor.stride()
+    return tensor.pin_memory() if can_pin else tensor
 
 
 def to_device(batch: Any, device: torch.device) -> Any:

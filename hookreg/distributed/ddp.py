@@ -38,7 +38,8 @@ _SHARED_KEYS = {
 
 @dataclass(frozen=True)
 class DdpConfig:
-    """
+    """Holds the keys under DDP.
+
     Config:
         uneven_inputs: What to do when a rank runs out of data first: `continue`, `stop` or
             `error`.

@@ -27,7 +27,8 @@ _ARRIVAL_TIMEOUT = timedelta(minutes=30)
 
 @dataclass(frozen=True)
 class DistributedConfig:
-    """
+    """Holds the keys under DISTRIBUTED, which say how to start the ranks.
+
     Config:
         NUM_PROC_PER_NODE: Above 1, `hookreg train` starts the ranks itself.
         NUM_NODES: Machines in the job.

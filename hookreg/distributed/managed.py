@@ -70,7 +70,7 @@ class ManagedDataParallel(DataParallel):
             # A checkpoint has each rank's non-persistent buffers, and one set of the rest.
             saved = set(map(plain_name, model.state_dict()))
             self._buffer_slots = [slot for slot in self._buffer_slots if slot[0] in saved]
-        of_quantizers = quantizer_buffers(self.task.base_model)
+        of_quantizers = quantizer_buffers(model)
         self._resizable = [(x, key) for name, x, key in self._buffer_slots if name in of_quantizers]
 
     def _refuse_lazy_layers(self) -> None:

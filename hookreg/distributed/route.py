@@ -49,9 +49,8 @@ class Walk:
     def is_next(self, collective: Collective | None) -> bool:
         """Return whether `collective` is next on the route. None stands for the route's end."""
         assert self.route is not None
-        return self.route[len(self.done) : len(self.done) + 1] == (
-            [collective] if collective else []
-        )
+        place = len(self.done)
+        return collective == (self.route[place] if place < len(self.route) else None)
 
     def rest(self) -> list[Collective]:
         return (self.route or [])[len(self.done) :]

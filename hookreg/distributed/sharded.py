@@ -1,6 +1,6 @@
 """Several ranks, each of which holds a part of the model, under torch's FSDP2.
 
-Gradients are scattered after every batch, so a step is forgotten by dropping the shards' own.
+Gradients are scattered after every batch, so a step is undone by dropping the shards' gradients.
 """
 
 from __future__ import annotations
@@ -17,7 +17,7 @@ from torch import Tensor, nn
 
 from hookreg._internal import shards, torch_internals
 from hookreg._internal.torch_internals import FsdpUnit
-from hookreg._internal.trees import named_tensors
+from hookreg._internal.trees import tensors_in
 from hookreg.core.errors import ConfigError
 from hookreg.core.records import BatchRecord, StepRecord
 from hookreg.core.task import Task
@@ -79,9 +79,8 @@ class Sharded(ManagedDataParallel):
         def read_rows() -> list[list[float]]:
             *sums, slow_ranks = total.tolist()
             if sums[_BUSY]:
-                self._slow_steps = (self._slow_steps + 1) * (
-                    row[_BUSY] > _SLOW * ranks.per_rank(sums[_BUSY])
-                )
+                was_slow = row[_BUSY] > _SLOW * ranks.per_rank(sums[_BUSY])
+                self._slow_steps = self._slow_steps + 1 if was_slow else 0
             squares = zip(_ALIKE, sums[len(row) :], strict=True)
             is_alike = all(sums[place] ** 2 == ranks.total(square) for place, square in squares)
             if is_alike and not (sums[_HAS_FLAGS] or slow_ranks or row[0] == SyncPoint.BEFORE_STEP):
@@ -97,9 +96,7 @@ class Sharded(ManagedDataParallel):
     def begin_batch(self) -> None:
         super().begin_batch()
         step = self.task.run_state.step
-        self._batches_begun = 1 + next(
-            n for n, x in enumerate(step.batches) if x is step.last_batch
-        )
+        self._batches_begun = next(n for n, x in enumerate(step.batches, 1) if x is step.last_batch)
         self._walk = Walk(self._routes.get(self._kind_of_pass), [])
 
     @property
@@ -113,9 +110,8 @@ class Sharded(ManagedDataParallel):
         if self._turns.leader is not None:
             self._turns.before_gathering(unit)
         else:
-            self._pass(
-                Collective(unit, gathers, (output.numel(), given.numel()), given.dtype, group)
-            )
+            sizes = output.numel(), given.numel()
+            self._pass(Collective(unit, gathers, sizes, given.dtype, group))
 
     def _end_batch(self) -> None:
         self._pass(None)
@@ -180,16 +176,15 @@ class Sharded(ManagedDataParallel):
         self._routes.clear()
 
     def _play_rest_of_step(self) -> None:
+        """Join the step's remaining collectives with zeros, so that the other ranks can end it."""
         step, route = self.task.run_state.step, self._routes.get(self._kind_of_pass, [])
         rest = self._walk.rest() if self._walk is not None else []
-        batches = len(step.batches) if step.is_open else self._batches_expected
+        if step.is_open:
+            batches = len(step.batches)
+        else:  # the others may have begun a step while this rank failed to read
+            batches = self._uneven.batches_unasked() if self.task.train else 0
         for collective in rest + route * (batches - self._batches_begun):
             collective.play(self.task.device)
-
-    @property
-    def _batches_expected(self) -> int:
-        """The batch count of a step that the others have begun while this rank failed to read."""
-        return self._uneven.batches_unasked() if self.task.train else 0
 
     def drop_out(self, flags: Flags, seconds: float) -> list[Flags] | None:
         self._play_rest_of_step()
@@ -226,12 +221,10 @@ class Sharded(ManagedDataParallel):
         if batch is step.batches[0]:
             self._used.clear()
         self._is_muted = not (batch.weight and loss.requires_grad) or step.vetoes > 0
-        if loss.requires_grad and not self._is_muted:
+        if not self._is_muted:
             loss.backward()
         else:
-            roots = (
-                [loss] if loss.requires_grad else [x for _, x in named_tensors(batch.model_output)]
-            )
+            roots = [loss] if loss.requires_grad else tensors_in(batch.model_output)
             roots = [root for root in roots if root.requires_grad]
             with ExitStack() as handles:
                 for parameter in self._outside:
@@ -245,12 +238,11 @@ class Sharded(ManagedDataParallel):
         flags = self.take_flags()
         if step.weight and not step.vetoes:
             named, idle = self.task.trained_parameters, self.task.run_state.optimization.idle
-            unused = (
+            flags.unused = tuple(
                 n
                 for n, p in named
                 if p not in self._used and p not in idle and p.requires_grad and shards.is_shard(p)
             )
-            flags.unused = tuple(unused)
         self._send_with_gradients(step, flags)
         return super().reduce(step)
 
