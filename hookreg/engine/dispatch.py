@@ -47,6 +47,7 @@ class Dispatcher:
             ]
             for event in (*EVENTS, "see_batch", "see_trace", "see_changed_loss")
         }
+        self.next_change = math.inf  # the iteration at which `apply_pauses` has work to do
         self.unpause_all()
         self._batches = 0  # that have been shown to the hooks
         self._pass: object = None  # of the latest of those, if it was trained on
@@ -126,7 +127,7 @@ class Dispatcher:
     def unpause_all(self) -> None:
         self._handlers: dict[str, list[tuple[Hook, Any, str]]] = dict(self._all_handlers)
         self._paused: dict[int, float] = {}  # by id, since a hook that is a dataclass has no hash
-        self.next_change = math.inf  # the iteration at which `apply_pauses` has work to do
+        self.next_change = math.inf
         self._next_return = 0.0  # the batch at which `show_batch` has to list its hooks again
 
     def apply_pauses(self, iteration: int) -> None:
