@@ -39,7 +39,7 @@ class Dispatcher:
         self._turned_off: set[int] = set()  # the ids of hooks
         self.plan = order_hooks(hooks)
         self.active = [hook for hook in self.plan if task.rank == 0 or not hook.primary_only]
-        # Every rank passes every turn, because the ranks may have to sync after one.
+        # Other ranks get a no-op for a primary_only hook, because ranks may have to sync after it.
         self._all_handlers = {
             event: [
                 (hook, self._handler(hook, event), f"the hook {hook.name}, {event}")
@@ -67,9 +67,9 @@ class Dispatcher:
             handler = partial(self.attempt, hook, handler)
         elif event in closure.EVENTS and optimization.needs_closure:
             handler = closure.repeated_if_it_modifies(hook, handler)
-        return (
-            alternation.in_own_turns(hook, event, handler) if optimization.alternates else handler
-        )
+        if optimization.alternates:
+            handler = alternation.in_own_turns(hook, event, handler)
+        return handler
 
     def attempt(self, hook: Hook, check: Callable[..., object], *arguments: object) -> None:
         """Run a check without gradients or autocast. If it raises, turn its hook off."""
