@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from hookreg._internal.shards import is_shard, local
-from hookreg._internal.trees import named_tensors
+from hookreg._internal.trees import tensors_in
 from hookreg.checkpoint.portable import is_own_copy
 
 # Below this, a file is written about as soon as a thread could be started and waited for.
@@ -57,7 +57,7 @@ def _detached(state: dict[str, Any]) -> dict[str, Any]:
     """
     done = {
         id(x): x if is_own_copy(local(x)) else x.clone()
-        for _, x in named_tensors(state)
+        for x in tensors_in(state)
         # deepcopy cannot copy a sparse one, and would copy a shard's mesh.
         if is_own_copy(x) or is_shard(x) or x.layout != torch.strided
     }
@@ -65,4 +65,4 @@ def _detached(state: dict[str, Any]) -> dict[str, Any]:
 
 
 def _size(state: dict[str, Any]) -> int:
-    return sum(tensor.numel() * tensor.element_size() for _, tensor in named_tensors(state))
+    return sum(tensor.numel() * tensor.element_size() for tensor in tensors_in(state))

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from hookreg._internal import torch_internals
 from hookreg._internal.modules import MODULE_INTERNALS, named_modules
 from hookreg.checkpoint.portable import portable
-from hookreg.checkpoint.trainable_only import fingerprint
+from hookreg.checkpoint.trainable_only import can_fingerprint, fingerprint
 from hookreg.core.task import Task
 
 # By module: its changed `buffers`, and the `attributes` that changed with them.
@@ -134,13 +134,8 @@ def _buffers(module: nn.Module) -> Iterator[tuple[str, Tensor | None]]:
     """Yield the non-persistent buffers that are None or ordinary dense tensors."""
     own = torch_internals.buffer_dict(module)
     for key in sorted(torch_internals.non_persistent_buffers(module)):
-        if key in own and ((tensor := own[key]) is None or _is_dense(tensor)):
+        if key in own and ((tensor := own[key]) is None or can_fingerprint(tensor)):
             yield key, own[key]
-
-
-def _is_dense(tensor: Tensor) -> bool:
-    is_special = tensor.is_meta or tensor.is_nested or tensor.is_quantized
-    return type(tensor) is Tensor and tensor.layout is torch.strided and not is_special
 
 
 def _attributes(module: nn.Module) -> dict[str, Any]:

@@ -10,11 +10,10 @@ import copy
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from hookreg._internal.modules import named_buffers, named_modules
-from hookreg.checkpoint.trainable_only import fingerprint
+from hookreg.checkpoint.trainable_only import can_fingerprint, fingerprint
 from hookreg.core.errors import ConfigError
 from hookreg.core.task import Task
 
@@ -47,7 +46,7 @@ class Constants:
             buffers, kinds = _dense_buffers(module), {}
             for name, now in buffers.items():
                 was = saved[part].get(name)
-                if not _is_dense(was) or was.shape != now.shape or _equal(was, now):
+                if not can_fingerprint(was) or was.shape != now.shape or _equal(was, now):
                     continue
                 if isinstance(modules.get(name.rpartition(".")[0]), _TORCHS_LOSSES):
                     kinds[name] = "changed"
@@ -88,14 +87,8 @@ def _updated(weights: dict[str, Any], values: Mapping[str, Tensor]) -> dict[str,
 
 def _dense_buffers(module: nn.Module) -> dict[str, Tensor]:
     stored = {id(x) for x in module.state_dict(keep_vars=True).values()}
-    return {
-        name: x for name, x in named_buffers(module).items() if id(x) in stored and _is_dense(x)
-    }
-
-
-def _is_dense(value: object) -> bool:
-    is_strided = type(value) is Tensor and value.layout is torch.strided
-    return is_strided and isinstance(value, Tensor) and not (value.is_meta or value.is_quantized)
+    buffers = named_buffers(module).items()
+    return {name: x for name, x in buffers if id(x) in stored and can_fingerprint(x)}
 
 
 def _equal(saved: Tensor, built: Tensor) -> bool:

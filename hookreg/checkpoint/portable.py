@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from hookreg._internal import shards
-from hookreg._internal.trees import named_tensors
+from hookreg._internal.trees import tensors_in
 from hookreg.core.errors import ConfigError
 
 _ATOMS = {type(None), bool, int, float, complex, str, torch.Size, torch.dtype, torch.device}
@@ -46,12 +46,9 @@ def portable(state: Any, owner: str) -> Any:
                 return torch.empty(0)
             if shards.is_shard(value):
                 return shards.with_local(value, convert(shards.local(value), path))
-            is_cut_out = _is_dense_on_cpu(value) and _address(value) in oversized
-            if (
-                (value.is_cpu and not is_cut_out)
-                or value.layout != torch.strided
-                or value.is_nested
-            ):
+            is_cut_out = is_dense(value) and value.is_cpu and storage_address(value) in oversized
+            has_strides = value.layout is torch.strided and not value.is_nested
+            if (value.is_cpu and not is_cut_out) or not has_strides:
                 return value.detach().cpu()
             # Tied weights stay one tensor.
             if (view := _view(value)) not in on_cpu:
@@ -81,20 +78,22 @@ def _oversized_storages(state: Any) -> set[int]:
     copy has other strides, which can change the last bits of a product.
     """
     spare: dict[int, int] = {}
-    for tensor in {_view(x): x for _, x in named_tensors(state) if _is_dense_on_cpu(x)}.values():
+    for tensor in {_view(x): x for x in tensors_in(state) if is_dense(x) and x.is_cpu}.values():
         sizes = (size for size, step in zip(tensor.shape, tensor.stride(), strict=True) if step)
-        address, used = _address(tensor), math.prod(sizes) * tensor.element_size()
+        address, used = storage_address(tensor), math.prod(sizes) * tensor.element_size()
         spare[address] = spare.get(address, tensor.untyped_storage().nbytes()) - 2 * used
     return {address for address, left in spare.items() if left > 1 << 16}
 
 
-def _is_dense_on_cpu(tensor: Tensor) -> bool:
-    is_plain = type(tensor) in (Tensor, torch.nn.Parameter)
-    return is_plain and tensor.is_cpu and tensor.layout == torch.strided and not tensor.is_nested
+def is_dense(value: Any) -> bool:
+    """Return whether a value is an ordinary tensor or parameter: no subclass, sparse or nested."""
+    is_plain = type(value) in (Tensor, torch.nn.Parameter)
+    return is_plain and value.layout is torch.strided and not value.is_nested
 
 
-def _address(tensor: Tensor) -> int:
-    return tensor.untyped_storage().data_ptr()
+def storage_address(tensor: Tensor) -> int:
+    """Return the address of the memory that a tensor shares with its views, or 0 if sparse."""
+    return tensor.untyped_storage().data_ptr() if tensor.layout is torch.strided else 0
 
 
 def _view(tensor: Tensor) -> object:

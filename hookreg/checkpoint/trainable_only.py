@@ -12,11 +12,19 @@ import torch
 from torch import Tensor, nn
 
 from hookreg._internal.modules import plain_name
+from hookreg.checkpoint.portable import is_dense
 from hookreg.checkpoint.weight_files import named_as_in, read_weights
+from hookreg.checkpoint.weights import live_state
 from hookreg.core.errors import ConfigError, some
 
 ENTRY = "frozen"
 _WIDTH, _ROWS = 1024, 4096
+
+
+def can_fingerprint(buffer: Any) -> bool:
+    """Return whether a buffer, or what was saved for one, is a dense tensor with plain values."""
+    is_plain = type(buffer) is Tensor and is_dense(buffer)
+    return is_plain and not (buffer.is_meta or buffer.is_quantized)
 
 
 def fingerprint(tensor: Tensor) -> str:
@@ -33,7 +41,7 @@ def fingerprint(tensor: Tensor) -> str:
 
 
 def _parameters(model: nn.Module) -> dict[str, Tensor]:
-    named = ((plain_name(key), x) for key, x in model.state_dict(keep_vars=True).items())
+    named = live_state(model).items()
     return {name: x for name, x in named if type(x) is nn.Parameter and x.layout is torch.strided}
 
 

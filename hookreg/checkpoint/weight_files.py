@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from hookreg._internal.modules import plain_name
 from hookreg.checkpoint.store import best_in, checkpoints_in, peek, read_checkpoint
 from hookreg.checkpoint.tensor_files import CorruptFile, read_tensors
+from hookreg.checkpoint.weights import live_state
 from hookreg.core.errors import ConfigError
 
 
@@ -46,7 +47,7 @@ def named_as_in(model: nn.Module, saved: Mapping[str, Any]) -> dict[str, Any]:
 
     A tied weight that was saved once is listed under all of its names.
     """
-    own = {plain_name(key): x for key, x in model.state_dict(keep_vars=True).items()}
+    own = live_state(model)
     weights = {plain_name(str(key)): value for key, value in saved.items()}
     if not own.keys() & weights.keys():
         weights = {key.removeprefix("module."): value for key, value in weights.items()}

@@ -24,6 +24,11 @@ def plain_state_dict(model: nn.Module) -> dict[str, Any]:
     return plain
 
 
+def live_state(model: nn.Module) -> dict[str, Any]:
+    """Return the state dict by plain names, with the model's own tensors and not detached ones."""
+    return {plain_name(key): value for key, value in model.state_dict(keep_vars=True).items()}
+
+
 def load_weights(model: nn.Module, weights: Mapping[str, Any]) -> None:
     """Load weights with plain names into a model that may have compiled parts.
 
@@ -76,7 +81,7 @@ def match_order(model: nn.Module, weights: Mapping[str, Any]) -> None:
 
 def misfits(model: nn.Module, weights: Mapping[str, Any]) -> dict[str, str]:
     """Describe each key that only the model or only `weights` has, or whose shapes differ."""
-    own = {plain_name(key): value for key, value in model.state_dict(keep_vars=True).items()}
+    own = live_state(model)
     problems = {name: "not in the file" for name in own if name not in weights}
     growing = _growing_buffers(model, weights)
     for name, saved in weights.items():

@@ -20,7 +20,7 @@ from hookreg._internal.graphs import leaves
 from hookreg._internal.lines import line_inside_step
 from hookreg._internal.losses import split_loss
 from hookreg._internal.torch_internals import TorchDispatchMode
-from hookreg._internal.trees import map_tensors, named_tensors
+from hookreg._internal.trees import map_tensors, named_tensors, tensors_in
 from hookreg.core.incident import Incident
 from hookreg.core.records import BatchRecord
 from hookreg.core.task import Task
@@ -123,7 +123,7 @@ class _Reads(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         is_cut_off = not torch.is_grad_enabled() and _in_checkpoint_without_gradient()
-        for _, tensor in named_tensors([args, kwargs]):
+        for tensor in tensors_in([args, kwargs]):
             self.seen[id(tensor)] = is_cut_off or self.seen.get(id(tensor), False)
         return func(*args, **(kwargs or {}))
 

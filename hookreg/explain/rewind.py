@@ -17,13 +17,18 @@ from hookreg._internal.buffers import BufferSnapshot
 from hookreg._internal.modules import MODULE_INTERNALS, all_parameters
 from hookreg._internal.shards import SHARD_OF, is_shard
 from hookreg._internal.torch_internals import TorchDispatchMode
-from hookreg._internal.trees import named_tensors
+from hookreg._internal.trees import tensors_in
+from hookreg.checkpoint.portable import storage_address
 from hookreg.core.collectives import Alone
 from hookreg.core.task import Task
 
 
 @contextmanager
 def rewound(task: Task, buffers: BufferSnapshot) -> Iterator[None]:
+    """Run the block on this rank alone, with the buffers that the step began with.
+
+    Afterwards the weights, gradients, buffers, attributes and random state are as they were.
+    """
     others = (p for p in all_parameters(task.base_model) if not is_shard(p))  # another optimizer's
     gradients = {p: p.grad for p in [*(p for _, p in task.trained_parameters), *others]}
     for parameter in gradients:
@@ -32,7 +37,7 @@ def rewound(task: Task, buffers: BufferSnapshot) -> Iterator[None]:
     try:
         with rng.preserved(task.device), buffers.swapped_in(), attributes_preserved(task):
             buffers.restore_attributes()
-            for module in (module for root in task.root_modules() for module in root.modules()):
+            for module in _modules(task):
                 if isinstance(module, nn.SyncBatchNorm):  # it would wait for the other ranks
                     vars(module)["forward"] = partial(torch_internals.local_batch_norm, module)
             with _Contained(gradients):
@@ -41,6 +46,12 @@ def rewound(task: Task, buffers: BufferSnapshot) -> Iterator[None]:
         task.dist = ranks
         for parameter, gradient in gradients.items():
             parameter.grad = gradient
+
+
+def addresses_written(operator: Any, args: Any) -> list[int]:
+    """Return the `storage_address` of each tensor that a dispatched call writes to in place."""
+    targets = tensors_in(args[:1]) if torch_internals.mutates_arguments(operator) else []
+    return [storage_address(target) for target in targets]
 
 
 class _Contained(TorchDispatchMode):
@@ -60,8 +71,7 @@ class _Contained(TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if "c10d" in func.namespace:
             raise RuntimeError("it calls torch.distributed, and this rank is alone in running it")
-        for _, target in named_tensors(args[:1] if torch_internals.mutates_arguments(func) else ()):
-            address = target.untyped_storage().data_ptr() if target.layout == torch.strided else 0
+        for address in addresses_written(func, args):
             if (data := self._unwritten.pop(address, None)) is not None:
                 self._written.append((data, data.clone()))
         return func(*args, **(kwargs or {}))
@@ -74,9 +84,13 @@ class _Contained(TorchDispatchMode):
             parameter.data = data
 
 
+def _modules(task: Task) -> Iterator[nn.Module]:
+    return (module for root in task.root_modules() for module in root.modules())
+
+
 def attributes_preserved(task: Task) -> AbstractContextManager[None]:
     """Restore modules' plain attributes after the block: counters, caches and generators."""
-    return restoring_attributes(module for root in task.root_modules() for module in root.modules())
+    return restoring_attributes(_modules(task))
 
 
 @contextmanager
@@ -115,7 +129,7 @@ def state_preserved(task: Task) -> Iterator[None]:
         with rng.preserved(task.device), attributes_preserved(task), buffers.swapped_in():
             for parameter in parameters:
                 parameter.grad = None
-            for module in (module for root in roots for module in root.modules()):
+            for module in _modules(task):
                 for name, value in vars(module).items():
                     if type(value) is Tensor and not value.requires_grad:  # such as a queue
                         vars(module)[name] = value.clone()

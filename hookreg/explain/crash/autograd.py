@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import inspect
-import linecache
 import re
 from collections.abc import Iterator
 from contextlib import suppress
@@ -15,13 +14,15 @@ from torch.overrides import TorchFunctionMode
 
 from hookreg._internal import torch_internals
 from hookreg._internal.graphs import graph_nodes
-from hookreg._internal.lines import short
+from hookreg._internal.lines import code_at, short
 from hookreg._internal.modules import MODULE_INTERNALS, named_modules
-from hookreg._internal.trees import named_tensors
+from hookreg._internal.trees import named_tensors, tensors_in
+from hookreg.checkpoint.portable import storage_address
 from hookreg.core.errors import some
 from hookreg.explain.crash.scene import Crash
 from hookreg.explain.crash.second_run import backward, from_the_start
 from hookreg.explain.places import Place, Places
+from hookreg.explain.rewind import addresses_written
 
 Operation = tuple[str, Place]
 
@@ -37,8 +38,8 @@ class _Writes(torch_internals.TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         self.places.note_operation()
-        for _, tensor in named_tensors(args[:1] if torch_internals.mutates_arguments(func) else ()):
-            self.latest[_address(tensor)] = func.overloadpacket.__name__, self.places.current()
+        for address in addresses_written(func, args):
+            self.latest[address] = func.overloadpacket.__name__, self.places.current()
         return func(*args, **(kwargs or {}))
 
     def pack(self, tensor: Tensor) -> Any:
@@ -46,13 +47,9 @@ class _Writes(torch_internals.TorchDispatchMode):
 
     def unpack(self, packed: Any) -> Any:
         detached, tensor, version, place = packed
-        if torch_internals.version(tensor) != version and _address(tensor) in self.latest:
-            self.found = self.found or (self.latest[_address(tensor)], place)
+        if torch_internals.version(tensor) != version and storage_address(tensor) in self.latest:
+            self.found = self.found or (self.latest[storage_address(tensor)], place)
         return detached
-
-
-def _address(tensor: Tensor) -> int:
-    return tensor.untyped_storage().data_ptr() if tensor.layout == torch.strided else 0
 
 
 def stepped_weight(crash: Crash) -> list[str] | None:
@@ -157,12 +154,9 @@ class _Cuts(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
         name = getattr(func, "__name__", "")
-        name = (
-            getattr(getattr(func, "__self__", None), "__name__", name)
-            if name == "__get__"
-            else name
-        )
-        operands = [tensor for _, tensor in named_tensors([args, kwargs])]
+        if name == "__get__":  # a property, such as `data`
+            name = getattr(getattr(func, "__self__", None), "__name__", name)
+        operands = tensors_in([args, kwargs])
         earlier = next((self.origins[id(x)][1] for x in operands if id(x) in self.origins), None)
         is_attached = any(tensor.requires_grad for tensor in operands)
         if is_attached and not torch.is_grad_enabled():
@@ -171,7 +165,7 @@ class _Cuts(TorchFunctionMode):
         origin = (name, self.places.current()) if is_attached and not is_shape_only else None
         if name in ("item", "numpy", "tolist", "__float__"):
             self.to_python = earlier or origin or self.to_python
-        for _, tensor in named_tensors(result):
+        for tensor in tensors_in(result):
             if not tensor.requires_grad and (cut := earlier or origin):
                 self.origins[id(tensor)] = tensor, cut
         return result
@@ -215,8 +209,7 @@ def _point_at(crash: Crash, place: Place) -> None:
 
 def _where(crash: Crash, place: Place) -> str:
     if place.line is not None:
-        file, _, number = place.line.rpartition(":")
-        return f"line {number} (`{linecache.getline(file, int(number)).strip():.80}`)"
+        return f"line {place.line.rpartition(':')[2]} (`{code_at(place.line):.80}`)"
     module = named_modules(crash.task.base_model).get(place.module or "")
     return "the loss" if place.module is None else f"{place.module} ({type(module).__name__})"
 

@@ -22,8 +22,7 @@ T = TypeVar("T")
 
 
 class ChildDied(Exception):
-    # Raised when the forked child process dies before it has sent all its items.
-    pass
+    """Raised when the forked child process dies before it has sent all its items."""
 
 
 class ChildStuck(Exception):

@@ -46,7 +46,7 @@ def odd_samples(crash: Crash, samples: Mapping[int, Any]) -> list[str] | None:
         if all(error_of([*rest, index]) for index in odd):
             crash.read_samples = list(odd)
             return [
-                f"{crash.who()} {crash.verb('differs', 'differ')} in shape or type: "
+                f"{crash.who_with_verb('differs', 'differ')} in shape or type: "
                 f"{'; '.join(suspects[odd][:2])}.",
                 "Convert, resize or pad the samples, so that all have one shape and type.",
             ]

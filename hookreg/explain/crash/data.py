@@ -32,7 +32,7 @@ def killed_worker(crash: Crash) -> list[str] | None:
     crash.read_samples = [crash.readers[pid] for pid in pids if pid in crash.readers]
     lines = []
     if crash.read_samples:
-        lines.append(f"{crash.who()} {crash.verb('was', 'were')} being read when the worker died.")
+        lines.append(f"{crash.who_with_verb('was', 'were')} being read when the worker died.")
     elif crash.read is not None:
         lines.append(f"The loop was waiting for samples {some(map(str, crash.read.indices))}.")
     how = f"{crash.text} {crash.error.__cause__}"

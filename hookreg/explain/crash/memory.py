@@ -67,7 +67,7 @@ def _about_batch(crash: Crash) -> tuple[list[str], str | None]:
         return [f"{seen}. It has {batch.size} samples, and the one before had {size_before}."], None
     by_row = [1] if batch.size == 1 else lengths(crash)
     crash.rows = [row for row, length in enumerate(by_row) if length == max(by_row)]
-    largest = [f"{crash.who()} {crash.verb('is', 'are')} its largest."] * bool(crash.rows)
+    largest = [f"{crash.who_with_verb('is', 'are')} its largest."] * bool(crash.rows)
     what = [f"{seen}. The one before it was {describe(before)}.", *largest]
     return what, "Truncate or drop the largest samples, or batch them by their size."
 

@@ -16,7 +16,7 @@ from torch.utils.data import DataLoader, default_collate
 from hookreg._internal import torch_internals
 from hookreg._internal.lines import is_framework, is_users
 from hookreg._internal.modules import named_modules
-from hookreg._internal.trees import named_tensors
+from hookreg._internal.trees import tensors_in
 from hookreg.core.errors import first_line, some
 from hookreg.core.incident import Incident
 from hookreg.core.records import BatchRecord
@@ -110,17 +110,19 @@ class Crash:
         return None
 
     @property
+    def first_input(self) -> Tensor | None:
+        """The first tensor that the failing module was given."""
+        return next(iter(tensors_in(self.inputs)), None)
+
+    @property
     def module_label(self) -> str:
         return f"{self.module_name or 'the model'} ({type(self.module).__name__})"
 
     @property
     def can_run_again(self) -> bool:
-        stages = (
-            ("forward", "backward", "loss")
-            if self.task.run_state.rerun.has_loss
-            else ("forward", "backward")
-        )
-        return self.stage in stages and self.batch is not None and bool(self.batch.random)
+        is_known_loss = self.stage == "loss" and self.task.run_state.rerun.has_loss
+        has_code = self.stage in ("forward", "backward") or is_known_loss
+        return has_code and self.batch is not None and bool(self.batch.random)
 
     @property
     def position(self) -> int:
@@ -164,17 +166,15 @@ class Crash:
     def who(self) -> str:
         """Name the samples at fault, as the subject of a sentence, such as "Samples 3, 7"."""
         names = [describe_sample(self.data, index) for index in self.samples]
-        count = len(names or self.rows)
         if names:
-            return f"Sample{'s' * (count > 1)} {some(names)}"
-        return (
-            f"Row{'s' * (count > 1)} {some(map(str, self.rows))} of the batch"
-            if count
-            else "The batch"
-        )
+            return f"Sample{'s' * (len(names) > 1)} {some(names)}"
+        if self.rows:
+            return f"Row{'s' * (len(self.rows) > 1)} {some(map(str, self.rows))} of the batch"
+        return "The batch"
 
-    def verb(self, one: str, many: str) -> str:
-        return many if len(self.samples or self.rows) > 1 else one
+    def who_with_verb(self, singular: str, plural: str) -> str:
+        """Name the samples at fault with the verb that fits, such as "Samples 3, 7 have"."""
+        return f"{self.who()} {plural if len(self.samples or self.rows) > 1 else singular}"
 
 
 # Lines that give the cause and the remedy, or None if the crash is not of its kind.
@@ -185,14 +185,14 @@ def without_numbers(text: str) -> str:
     return re.sub(r"0x[\da-f]+|[-\d, ]", "", text)
 
 
-def describe(value: Any, limit: int = 4) -> str:
+def describe(value: Any) -> str:
     """Describe each tensor in `value` by dtype and shape, and by device unless it is the CPU."""
     texts = [
         f"{f'{key}=' * isinstance(key, str)}{_tensor(tensor)}"
         for key, item in (value.items() if isinstance(value, Mapping) else [(0, value)])
-        for _, tensor in named_tensors(item)
+        for tensor in tensors_in(item)
     ]
-    return some(texts, limit) or type(value).__name__
+    return some(texts, 4) or type(value).__name__
 
 
 def _tensor(tensor: Tensor) -> str:

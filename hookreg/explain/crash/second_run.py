@@ -15,7 +15,7 @@ from torch.utils.data import default_collate
 
 from hookreg._internal import torch_internals
 from hookreg._internal.shards import is_sharded
-from hookreg._internal.trees import named_tensors, tensors_in
+from hookreg._internal.trees import tensors_in
 from hookreg.core.errors import first_line, some
 from hookreg.explain.crash.child import ChildDied, ChildStuck, in_a_child
 from hookreg.explain.crash.scene import Crash, without_numbers
@@ -66,7 +66,7 @@ def from_the_start(crash: Crash) -> Iterator[Callable[..., Tensor | None]]:
     def run(change: Callable[[Any], Any] | None = None) -> Tensor | None:
         sample = fresh_sample(task, batch)
         sample = sample if change is None else change(sample)
-        tensors = [x for _, x in named_tensors(sample) if not x.is_inference()]
+        tensors = [x for x in tensors_in(sample) if not x.is_inference()]
         versions = list(map(torch_internals.version, tensors))
         try:
             with time_limit(crash):
@@ -117,8 +117,9 @@ def error_again(crash: Crash) -> Exception | None:
 
 def is_same(first: Exception | None, second: Exception) -> bool:
     """Return whether two errors have the same first line, apart from the numbers in it."""
-    texts = (without_numbers(first_line(x)) if x else None for x in (first, second))
-    return len(set(texts)) == 1
+    if first is None:
+        return False
+    return without_numbers(first_line(first)) == without_numbers(first_line(second))
 
 
 def reproduce(crash: Crash) -> None:
@@ -184,7 +185,7 @@ def find_rows(crash: Crash) -> None:
         if odd := _rows_of_another_dtype(crash):
             crash.rows, dtypes = list(odd), some(dict.fromkeys(odd.values()))
             crash.remarks.append(
-                f"{crash.who()} {crash.verb('is', 'are')} {dtypes}, unlike the others. Collating "
+                f"{crash.who_with_verb('is', 'are')} {dtypes}, unlike the others. Collating "
                 "gives a whole batch its widest dtype."
             )
         elif all(is_same(error, crash.cause) for error in results.values()):
@@ -204,4 +205,4 @@ def find_rows(crash: Crash) -> None:
             pending += [((start + stop) // 2, stop), (start, (start + stop) // 2)]
     if found:
         more = ", and others may" if pending else ""
-        crash.remarks.append(f"{crash.who()} {crash.verb('fails', 'fail')} alone{more}.")
+        crash.remarks.append(f"{crash.who_with_verb('fails', 'fail')} alone{more}.")

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import re
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from hookreg._internal.criteria import IGNORED
 from hookreg._internal.modules import named_modules
-from hookreg._internal.trees import map_tensors, named_tensors
+from hookreg._internal.trees import map_tensors, tensors_in
 from hookreg.core.errors import some
 from hookreg.explain.crash.scene import Crash, describe
 from hookreg.explain.crash.second_run import error_of
@@ -22,16 +22,14 @@ _OUT_OF_RANGE = r"out of (bounds|range)|smaller than num_classes"
 SHAPES = r"shape|size|dimension|channels|expected \d+D"
 # What a layer calls the size that it takes, and where its input has that.
 _LAYER_SIZES = {"in_features": -1, "in_channels": 1, "num_features": 1, "input_size": -1}
-_IGNORED_LABEL = -100
 
 
 def label_out_of_range(crash: Crash) -> list[str] | None:
-    if not crash.says(r"Target -?\d+ is out of bounds") or not (
-        found := crash.local("input", "target")
-    ):
+    pair = crash.local("input", "target") if crash.says(r"Target -?\d+ is out of bounds") else None
+    if not pair:
         return None
-    scores, target = found
-    ignored = crash.frames[-1].f_locals.get("ignore_index", _IGNORED_LABEL)
+    scores, target = pair
+    ignored = crash.frames[-1].f_locals.get("ignore_index", IGNORED)
     return _labels(crash, target, scores.shape[1 if scores.ndim > 1 else 0], ignored)
 
 
@@ -46,7 +44,7 @@ def _labels(crash: Crash, target: Tensor, classes: int, ignored: int) -> list[st
         else f"To leave a sample out, label it {ignored}."
     )
     return [
-        f"{crash.who()} {crash.verb('has', 'have')} the label{'s' * (len(labels) > 1)} "
+        f"{crash.who_with_verb('has', 'have')} the label{'s' * (len(labels) > 1)} "
         f"{some(map(str, labels))}, and the model predicts {classes} classes.",
         f"Labels must run from 0 to {classes - 1}. {hint}",
     ]
@@ -82,7 +80,7 @@ def too_long(crash: Crash) -> list[str] | None:
         return error_of(crash, partial(map_tensors, partial(_cut, dim, length, limit))) is None
 
     for name, positions in _tables(crash):
-        is_lookup = isinstance(crash.module, nn.Embedding) and _counts_up(crash.inputs)
+        is_lookup = isinstance(crash.module, nn.Embedding) and _counts_up(crash.first_input)
         if not (is_lookup or positions in numbers):
             continue
         # Some models keep the first few positions for padding.
@@ -91,11 +89,7 @@ def too_long(crash: Crash) -> list[str] | None:
             if runs(limit) and (is_lookup or runs(limit - 1)):
                 by_row = lengths(crash)
                 crash.rows, crash.remarks = [n for n, x in enumerate(by_row) if x > limit], []
-                who = (
-                    f"{crash.who()} {crash.verb('is', 'are')}"
-                    if crash.rows
-                    else "Its sequences are"
-                )
+                who = crash.who_with_verb("is", "are") if crash.rows else "Its sequences are"
                 return [
                     f"The sequence is too long: {name} has positions for {limit} tokens. {who} "
                     f"{'up to ' * (len(crash.rows) > 1)}{max(by_row, default=length)} long.",
@@ -122,9 +116,8 @@ def _tables(crash: Crash) -> list[tuple[str, int]]:
     return [(name, size) for size, name in sizes.items()]
 
 
-def _counts_up(inputs: Any) -> bool:
-    """Return whether the inputs are positions: but for padding, each index is the last plus 1."""
-    indices = next((x for _, x in named_tensors(inputs)), None)
+def _counts_up(indices: Tensor | None) -> bool:
+    """Return whether indices are positions: but for padding, each is the one before plus 1."""
     if indices is None or not indices.ndim or indices.shape[-1] < 2:
         return False
     rows = indices.reshape(-1, indices.shape[-1])
@@ -151,7 +144,7 @@ def index_out_of_range(crash: Crash) -> list[str] | None:
     table = crash.module
     if not (crash.says(_OUT_OF_RANGE) and isinstance(table, nn.Embedding | nn.EmbeddingBag)):
         return None
-    indices = next(tensor for _, tensor in named_tensors(crash.inputs))
+    indices = tensors_in(crash.inputs)[0]
     return _indices(crash, indices, table.num_embeddings, crash.module_label)
 
 
@@ -165,7 +158,7 @@ def _indices(crash: Crash, indices: Tensor, size: int, table: str) -> list[str] 
         else "For tokens, use the model's own tokenizer, or resize the embedding after adding some."
     )
     return [
-        f"{crash.who()} {crash.verb('has', 'have')} the index {some(map(str, values))}, which is "
+        f"{crash.who_with_verb('has', 'have')} the index {some(map(str, values))}, which is "
         f"outside the vocabulary: {table} has {size} entries, from 0 to {size - 1}.",
         advice,
     ]
@@ -183,19 +176,17 @@ def device_assert(crash: Crash) -> list[str] | None:
     tables = {
         n: x for n, x in named_modules(task.base_model).items() if isinstance(x, nn.Embedding)
     }
-    integers = [x for _, x in named_tensors(host) if x.dtype in (torch.int64, torch.int32)]
+    integers = [x for x in tensors_in(host) if x.dtype in (torch.int64, torch.int32)]
     inputs = [x for x in integers if x is not target and x.ndim > 1]
     found = None
     if tables and inputs:
         name = max(tables, key=lambda name: tables[name].num_embeddings)
         found = _indices(crash, inputs[0], tables[name].num_embeddings, name)
     scores = getattr(batch, "model_output", None)
-    is_labels = (
-        any(x is target for x in integers) and isinstance(scores, Tensor) and scores.ndim > 1
-    )
-    if found is None and is_labels and isinstance(scores, Tensor):
+    is_labels = any(x is target for x in integers)
+    if found is None and is_labels and isinstance(scores, Tensor) and scores.ndim > 1:
         dim = -1 if scores.shape[:-1] == target.shape else 1
-        found = _labels(crash, target, scores.shape[dim], _IGNORED_LABEL)
+        found = _labels(crash, target, scores.shape[dim], IGNORED)
     return lines + (found or ["For the place, run again with MACHINE.DEVICE=cpu."])
 
 
@@ -205,12 +196,11 @@ def devices(crash: Crash) -> list[str] | None:
     ):
         return None
     stray = [
-        f"{name}.{key}".lstrip(".") + f" ({tensor.device})"
+        f"{name}.{key}".lstrip(".") + f" ({value.device})"
         for name, module in named_modules(crash.task.base_model).items()
         for key, value in [*vars(module).items(), *module.named_parameters(recurse=False)]
-        if not key.startswith("_")
-        for tensor in ([value] if isinstance(value, Tensor) else [])
-        if tensor.device != crash.task.device and tensor.ndim
+        if not key.startswith("_") and isinstance(value, Tensor)
+        if value.device != crash.task.device and value.ndim
     ]
     found = f"The run is on {crash.task.device}, and these are not: {some(stray)}." if stray else ""
     advice = (
@@ -224,8 +214,7 @@ def dtypes(crash: Crash) -> list[str] | None:
     pattern = r"dtype|scalar type|Input type|should be the same|not implemented for '"
     if not (isinstance(crash.cause, RuntimeError) and crash.says(pattern)):
         return None
-    weight = getattr(crash.module, "weight", None)
-    given = next((x for _, x in named_tensors(crash.inputs)), None)
+    weight, given = getattr(crash.module, "weight", None), crash.first_input
     if isinstance(crash.module, nn.Embedding) and given is not None:
         return ["The dtypes do not match: an embedding takes integers. Convert with .long()."]
     if isinstance(weight, Tensor) and given is not None and given.dtype != weight.dtype:
@@ -247,11 +236,9 @@ def _is_of_shapes(crash: Crash) -> bool:
 
 
 def layer_size(crash: Crash) -> list[str] | None:
-    if not _is_of_shapes(crash):
+    if not _is_of_shapes(crash) or (given := crash.first_input) is None or given.ndim < 2:
         return None
-    given = next((x for _, x in named_tensors(crash.inputs)), None)
-    for name, dim in _LAYER_SIZES.items() if given is not None and given.ndim > 1 else ():
-        assert given is not None
+    for name, dim in _LAYER_SIZES.items():
         if (wanted := getattr(crash.module, name, None)) not in (None, got := given.shape[dim]):
             is_elsewhere = wanted in given.shape[1:]
             return [

@@ -10,11 +10,11 @@ from itertools import islice
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor, nn
 
 from hookreg._internal import torch_internals
 from hookreg._internal.graphs import graph_nodes
+from hookreg.checkpoint.portable import is_dense
 from hookreg.explain.memory.keepers import Origin
 
 _MAX_NODES, _MAX_LEAVES = 20_000, 16
@@ -86,7 +86,7 @@ def _memory_of(value: Any) -> tuple[int, int]:
         if issubclass(type(value.base), np.ndarray | Tensor | mmap.mmap):
             return _memory_of(value.base)
         return id(value), value.nbytes
-    if _is_tensor(value) and value.layout is torch.strided and not value.is_nested:
+    if is_dense(value):
         storage = value.untyped_storage()
         return storage.data_ptr(), 0 if value.is_meta else storage.nbytes()
     return id(value), len(value) if type(value) in (bytes, bytearray) else 0

@@ -87,7 +87,7 @@ class _Inquiry:
         outputs = named_tensors(output) if batch.weight else ()  # else they count for nothing
         broken = [tensor for _, tensor in outputs if health(tensor) is Health.BROKEN]
         findings = [Finding("output", provenance.origin(tensor), batch) for tensor in broken]
-        listed = [x for items in provenance.rows.lists(output) for _, x in named_tensors(items)]
+        listed = [x for items in provenance.rows.lists(output) for x in tensors_in(items)]
         for finding, tensor in zip(findings, broken, strict=True):
             if not any(tensor is item for item in listed):
                 self._confirm_rows(finding.origin, provenance.rows.of(tensor))

@@ -21,7 +21,7 @@ from hookreg._internal import torch_internals
 from hookreg._internal.finite import Health, health, largest_magnitude
 from hookreg._internal.shards import SHARD_OF
 from hookreg._internal.torch_internals import TorchDispatchMode
-from hookreg._internal.trees import named_tensors
+from hookreg._internal.trees import tensors_in
 from hookreg.core.records import BatchRecord
 from hookreg.explain.nan.reasons import why_data, why_masked, why_slope, why_value
 from hookreg.explain.places import Place, Places
@@ -86,7 +86,7 @@ class Provenance(TorchDispatchMode):
         self.rows, named = Rows(batch), list(tensors)
         self._from_batch = {_storage(tensor): None for _, tensor in named}
         lists = [
-            [(row, x) for row, item in enumerate(items) for _, x in named_tensors(item)]
+            [(row, x) for row, item in enumerate(items) for x in tensors_in(item)]
             for items in self.rows.lists(sample)
         ]
         for row, tensor in itertools.chain(*lists):
@@ -140,7 +140,7 @@ class Provenance(TorchDispatchMode):
         ):
             return func(*args, **kwargs)
         # Measured first, because the operation may overwrite them. Some do not read their target.
-        operands = [t for _, t in named_tensors([args[1:] if name in _OVERWRITE else args, kwargs])]
+        operands = tensors_in([args[1:] if name in _OVERWRITE else args, kwargs])
         operands = [tensor for tensor in operands if _storage(tensor) not in self._scratch]
         tainted = [(h, self.origin(t)) for t in operands if (h := health(t)) is not Health.FINITE]
         for kind, origin in tainted:
@@ -152,9 +152,9 @@ class Provenance(TorchDispatchMode):
         if "attention" in name and "backward" not in name and isinstance(result, tuple):
             # The rest is for the backward pass. CUDA pads its log-sum-exp with infinity.
             results, *rest = result
-            self._scratch.update(_storage(tensor) for _, tensor in named_tensors(rest))
+            self._scratch.update(map(_storage, tensors_in(rest)))
         owners = {self._from_batch[x] for x in map(_storage, operands) if x in self._from_batch}
-        for _, tensor in named_tensors(args[0] if result is None and args else results):
+        for tensor in tensors_in(args[0] if result is None and args else results):
             if owners:
                 owner = next(iter(owners)) if len(owners) == 1 else None
                 if self._from_batch.setdefault(_storage(tensor), owner) != owner:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from hookreg._internal.finite import Health, health
 from hookreg._internal.lines import at
 from hookreg._internal.modules import named_modules
-from hookreg._internal.trees import named_tensors
+from hookreg._internal.trees import tensors_in
 from hookreg.core.errors import some
 from hookreg.core.incident import Incident
 from hookreg.core.records import BatchRecord
@@ -94,7 +94,7 @@ def _computed(task: Task, finding: Finding) -> list[str]:
 def with_rows_of_output(task: Task, alarm: Incident) -> Incident:
     """Add the output's non-finite rows to an alarm that no rerun explains, and return it."""
     batch = task.last_batch
-    for _, tensor in named_tensors(batch.model_output):
+    for tensor in tensors_in(batch.model_output):
         if health(tensor) is Health.BROKEN and (rows := Rows(batch).of(tensor)):
             alarm.message += f"\n{_name_rows(alarm, rows, batch)}"
             break

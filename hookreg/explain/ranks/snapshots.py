@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from hookreg._internal.shards import is_shard, local
+from hookreg.checkpoint.portable import is_dense
 from hookreg.core.history import can_sample
 from hookreg.explain.ranks.records import MAX_PARAMETERS, MAX_SNAPSHOTS
 
@@ -34,8 +35,7 @@ def samples_of(tensors: Iterable[Tensor | None]) -> list[Tensor | None]:
 
 
 def _sample(tensor: Tensor) -> Tensor | None:
-    is_plain = type(tensor) in (Tensor, torch.nn.Parameter) and tensor.layout is torch.strided
-    if not is_plain or tensor.is_nested or tensor.is_complex() or tensor.is_meta:
+    if not is_dense(tensor) or tensor.is_complex() or tensor.is_meta:
         return None
     return tensor.detach().flatten()[:: tensor.numel() // _ENTRIES | 1].to(torch.float32, copy=True)
 

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from hookreg._internal.trees import named_tensors
+from hookreg._internal.trees import tensors_in
 from hookreg.core.hook import Hook, Stage, Switch
 from hookreg.core.registry import register_hook
 from hookreg.core.task import Task
@@ -36,7 +36,7 @@ class CudaSynchronize(Hook):
 
         def wait_now_and_in_backward(_module: nn.Module, _inputs: Any, output: Any) -> None:
             wait()
-            for _, tensor in named_tensors(output):
+            for tensor in tensors_in(output):
                 if tensor.grad_fn is not None:
                     tensor.register_hook(wait)
 

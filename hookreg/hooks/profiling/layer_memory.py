@@ -11,7 +11,8 @@ from torch import Tensor, nn
 
 from hookreg._internal import devices
 from hookreg._internal.files import write_file
-from hookreg._internal.trees import named_tensors
+from hookreg._internal.trees import tensors_in
+from hookreg.checkpoint.portable import storage_address
 from hookreg.core.hook import Switch
 from hookreg.core.registry import register_hook
 from hookreg.core.task import Task
@@ -66,7 +67,7 @@ class _Ledger:
         self.device = task.device
         self.layers: list[dict[str, Any]] = []
         self._open: list[dict[str, Any]] = []
-        self._storages = {_storage(p): p.detach() for p in task.base_model.parameters()}
+        self._storages = {storage_address(p): p.detach() for p in task.base_model.parameters()}
 
     def enter(self, name: str, module: nn.Module, _inputs: Any) -> None:
         own = sum(parameter.nbytes for parameter in module.parameters(recurse=False))
@@ -76,17 +77,14 @@ class _Ledger:
 
     def keep(self, tensor: Tensor) -> Tensor:
         kept = tensor.detach()
-        if self._open and tensor.layout == torch.strided and _storage(kept) not in self._storages:
-            self._storages[_storage(kept)] = kept  # held, so that its address stays its own
+        address = storage_address(kept) if self._open else 0
+        if address and address not in self._storages:
+            self._storages[address] = kept  # held, so that its address stays its own
             self._open[-1]["saved_for_backward_bytes"] += kept.untyped_storage().nbytes()
         return kept
 
     def leave(self, _name: str, _module: nn.Module, output: Any) -> None:
         layer = self._open.pop()
-        layer["output_bytes"] = sum(x.numel() * x.element_size() for _, x in named_tensors(output))
+        layer["output_bytes"] = sum(x.numel() * x.element_size() for x in tensors_in(output))
         if (allocated := devices.memory_allocated(self.device)) is not None:
             layer["allocated_after_bytes"] = allocated
-
-
-def _storage(tensor: Tensor) -> int:
-    return tensor.untyped_storage().data_ptr()

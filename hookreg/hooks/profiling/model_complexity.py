@@ -15,7 +15,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from hookreg._internal.files import write_file
 from hookreg._internal.log import log
-from hookreg._internal.trees import named_tensors
+from hookreg._internal.trees import tensors_in
 from hookreg.core.hook import Hook, Stage, Switch
 from hookreg.core.registry import register_hook
 from hookreg.core.task import Task
@@ -63,7 +63,7 @@ class ModelComplexity(Hook):
 
         def count(_name: str, module: nn.Module, output: Any) -> None:
             if any(weight.ndim > 1 for weight in module.parameters(recurse=False)):
-                activations.extend(tensor.numel() for _, tensor in [*named_tensors(output)][:1])
+                activations.extend(tensor.numel() for tensor in tensors_in(output)[:1])
 
         with (
             watching_layers(task, "the model's FLOPs", after=count),

@@ -19,7 +19,7 @@ from hookreg._internal.finite import real_values
 from hookreg._internal.log import as_plain_text
 from hookreg._internal.media import Media
 from hookreg._internal.shards import is_shard, local
-from hookreg._internal.trees import named_tensors
+from hookreg._internal.trees import tensors_in
 from hookreg.core.errors import ConfigError
 from hookreg.core.hook import Switch
 from hookreg.core.incident import Incident
@@ -189,7 +189,7 @@ class TensorBoard(Tracker):
         writer, step = self._open(task), task.iteration + 1
 
         def write(name: str, module: nn.Module, output: Any) -> None:
-            if is_leaf(module) and len(values := _finite(x for _, x in named_tensors(output))):
+            if is_leaf(module) and len(values := _finite(tensors_in(output))):
                 writer.add_scalar(f"activations/{name}/mean", values.mean(), step)
                 writer.add_scalar(f"activations/{name}/spread", values.std(correction=0), step)
 
