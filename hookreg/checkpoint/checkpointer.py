@@ -305,21 +305,18 @@ class Checkpointer:
             relaunch.refuse_left_out()
         try:
             state = fitted(state, task.base_model)
-            checkpoint = replace(checkpoint, state=state)
             self.state.compare_classes(state)
             if task.settings.test_only:
                 self.state.restore_model(state)
                 self.state.restore_for_test(state)
                 task.run_state.loaded = "last"
                 log.info("Testing %s.", checkpoint.path)
-                return checkpoint
+                return replace(checkpoint, state=state)
             relaunch.refuse_spent_keys()
             sections = {"model": "MODEL.NET", "loss": "LOSS"}
             reconfigured = [part for part, key in sections.items() if relaunch.changes(key)]
             relaunch.from_code += self.state.constants.find_changes(state, reconfigured)
-            checkpoint = replace(
-                checkpoint, state=(state := self.state.constants.applied_to(state))
-            )
+            state = self.state.constants.applied_to(state)
             relaunch.from_code += self.state.restore(state)
         except ConfigError as error:
             advice = "Undo that, or choose a new CHECKPOINT.DIR; INIT_FROM can bring the weights."
@@ -331,7 +328,7 @@ class Checkpointer:
         self.relaunch, self.state.record = relaunch, relaunch.record
         if self.state.base is not None:
             self.state.base.go_on_from(state)
-        return checkpoint
+        return replace(checkpoint, state=state)
 
     def compare_data(self) -> None:
         """Find what a resume changes in the data and the metrics, once its length is known."""

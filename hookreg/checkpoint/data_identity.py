@@ -26,6 +26,7 @@ _ENTRIES, _LAYERS = 1024, 64  # that are looked at, evenly spaced
 
 
 def identify(data: Any) -> Identity:
+    """Return a dataset's or a loader's class names, input scales and digests of its samples."""
     layers = list(_layers(data, set()))
     digest = hashlib.blake2b(digest_size=8)
     chosen = layers[:: max(len(layers) // _LAYERS, 1)]
@@ -33,10 +34,11 @@ def identify(data: Any) -> Identity:
         with suppress(Exception):  # a tensor of a kind that cannot be sliced
             index = getattr(layer, "__dict__", {}).get(name)
             digest.update(repr(_sample_of(index, max(_ENTRIES // len(chosen), 16))).encode())
-    classes = next(filter(None, map(_classes, _unwrapped(data))), None)
-    whites = [x.whites for x in _unwrapped(data) if isinstance(x, ImageFolder)]
+    datasets = list(_unwrapped(data))
+    classes = next(filter(None, map(_classes, datasets)), None)
+    whites = [x.whites for x in datasets if isinstance(x, ImageFolder)]
     scale: Identity = {"whites": whites[0]} if whites else {}
-    for table in (x for x in _unwrapped(data) if isinstance(x, Table)):
+    for table in (x for x in datasets if isinstance(x, Table)):
         scale["columns"] = asdict(table.columns)
         for tensor in table.tensors:  # in full, since people edit single cells
             digest.update(tensor.contiguous().numpy().data)
@@ -110,13 +112,9 @@ def _sample_of(value: Any, entries: int) -> Any:
         if not is_dense or not value.ndim or isinstance(value, np.memmap):
             return None
         rows = value[:: max(len(value) // entries, 1)]
-        # The middle of each row, since an image's corner is often blank.
-        middle = (
-            rows[(slice(None), *(size // 2 for size in rows.shape[1:]))]
-            if all(rows.shape)
-            else rows
-        )
-        return _sample_of(middle.tolist(), entries)
+        if all(rows.shape):  # the middle of each row, since an image's corner is often blank
+            rows = rows[(slice(None), *(size // 2 for size in rows.shape[1:]))]
+        return _sample_of(rows.tolist(), entries)
     if isinstance(value, list | tuple | range):
         chosen = value[:: max(len(value) // entries, 1)]
         return [_sample_of(item, max(entries // len(chosen), 4)) for item in chosen]
@@ -141,9 +139,7 @@ def compare_classes(saved: Mapping[str, Identity], now: Mapping[str, Identity]) 
         if not (known and (classes := identity["classes"])) or known == classes:
             continue
         before, after = _missing(known, classes), _missing(classes, known)
-        what = "".join(
-            [f" Gone: {some(before)}." * bool(before), f" New: {some(after)}." * bool(after)]
-        )
+        what = f" Gone: {some(before)}." * bool(before) + f" New: {some(after)}." * bool(after)
         whose = f"classes of the {data_name(split)}"
         if moved := _renumbered(known, classes):
             raise ConfigError(

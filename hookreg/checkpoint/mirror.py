@@ -13,7 +13,7 @@ from hookreg._internal.files import remove, replace_with, scratch_folder, seal, 
 from hookreg._internal.log import log
 from hookreg._internal.secrets import mask_text
 from hookreg.checkpoint.mirror_store import Index, MirrorStore, is_mirrored
-from hookreg.checkpoint.store import CheckpointConfig, checkpoints_in, link, peek
+from hookreg.checkpoint.store import CheckpointConfig, checkpoints_in, link, peek_newest
 from hookreg.core.errors import ConfigError
 from hookreg.core.sections import CHECKPOINT
 from hookreg.distributed.base import Parallelism
@@ -176,7 +176,7 @@ class Mirror:
 
 def _describe(folder: Path) -> Index:
     """Return an index that says which run the folder holds, and how far that run has come."""
-    if not (state := next(filter(None, map(peek, reversed(checkpoints_in(folder)))), None)):
+    if not (state := peek_newest(folder)):
         return Index()
     counters = [state.get(name, 0) for name in ("rollbacks", "iteration", "phase_idx", "batches")]
     # A fork has the run id of its source.

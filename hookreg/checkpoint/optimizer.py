@@ -147,12 +147,9 @@ class OptimizerState:
             ]
             # Other keys mean that a schedule has come or gone, and with it the saved rate.
             groups[index].update(changed if was.keys() == now.keys() else now)
-        parameters, own_groups = (
-            dict(self.task.trained_parameters),
-            self.task.optimizer.param_groups,
-        )
+        parameters = dict(self.task.trained_parameters)
         for own, group, kept, was in zip(
-            own_groups, groups, names, state["parameter_names"], strict=False
+            self.task.optimizer.param_groups, groups, names, state["parameter_names"], strict=False
         ):
             own["params"][:] = [parameters[name] for name in kept]
             places = {name: place for place, name in enumerate(was)}

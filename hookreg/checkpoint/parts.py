@@ -71,9 +71,8 @@ def part_of(state: Mapping[str, Any], ranks: Collectives) -> Part:
 
 
 def _rewound(feed: dict[str, Any]) -> dict[str, Any]:
-    return {key: feed[key] for key in feed.keys() & {"epoch", "layout", "left_out"}} | {
-        "position": 0
-    }
+    kept = {key: feed[key] for key in feed.keys() & {"epoch", "layout", "left_out"}}
+    return kept | {"position": 0}
 
 
 def describe_resize(state: Mapping[str, Any], ranks: Collectives) -> str | None:

@@ -11,6 +11,7 @@ from hookreg._internal.jsonl import read_json
 from hookreg.checkpoint.changes import (
     LENGTHS,
     UNSET,
+    Change,
     config_changes,
     left_out,
     unset_variables,
@@ -51,12 +52,16 @@ class Relaunch:
     def changes(self, *sections: str) -> bool:
         return any(change.is_under(sections) for change in self.settings)
 
+    def _changes_outside(self, *sections: str) -> list[Change]:
+        """Return the changed settings that may affect a number, other than those in `sections`."""
+        return [x for x in self.settings if not x.is_under([*_NEUTRAL, *sections])]
+
     def refuse_left_out(self) -> None:
         """Refuse a launch whose settings differ for lack of an earlier override or variable."""
         task, earlier = self._task, self.earlier.overrides
         if earlier is None:
             earlier = launches.last_overrides(task.checkpoint_folder)
-        changes = [change for change in self.settings if not change.is_under(_NEUTRAL)]
+        changes = self._changes_outside()
         missing = left_out(changes, earlier, self.record, task.settings.defaults)
         unset = unset_variables(changes, self.record)
         advice = [variables_advice(unset)] if unset else []
@@ -64,7 +69,8 @@ class Relaunch:
             advice.append("Give those again, or give new values for them.")
             if not task.built["given"] and launches.command()[:2] != ["hookreg", "resume"]:
                 advice[-1] += " To continue the run with its own settings:"
-                advice.append(f"{self._command()} [OVERRIDES]")
+                folder = shlex.quote(str(task.checkpoint_folder))
+                advice.append(f"hookreg resume {folder} [OVERRIDES]")
         if advice:
             what = (
                 f"The run in {task.checkpoint_folder} was given {' '.join([*unset, *missing])}, "
@@ -74,12 +80,11 @@ class Relaunch:
 
     def refuse_other_job(self) -> None:
         """Refuse a sweep's job in the folder of a job that had other settings."""
-        allowed = (*_NEUTRAL, *_NOT_SWEPT, *LENGTHS)
-        changes = [str(change) for change in self.settings if not change.is_under(allowed)]
+        changes = self._changes_outside(*_NOT_SWEPT, *LENGTHS)
         if self.record.in_sweep and changes:
             what = f"{self._task.checkpoint_folder} holds an earlier job, with other settings:"
             advice = "Give this sweep another CHECKPOINT.DIR."
-            raise ConfigError("\n".join([what, *changes, advice]))
+            raise ConfigError("\n".join([what, *map(str, changes), advice]))
 
     def refuse_spent_keys(self) -> None:
         """Refuse a new value of a key that acts only when a run begins."""
@@ -93,22 +98,19 @@ class Relaunch:
         task = self._task
         ended = read_json(task.checkpoint_folder / outcome.FILE)
         has_ended = isinstance(ended, dict) and ended.get("status") in ("finished", "stopped")
-        allowed = _NEUTRAL if has_ended else (*_NEUTRAL, *_AFTER_TRAINING)
-        changes = [str(change) for change in self.settings if not change.is_under(allowed)]
-        changes += self.from_code
+        allowed = () if has_ended else _AFTER_TRAINING
+        changes = [*map(str, self._changes_outside(*allowed)), *self.from_code]
         changes += [text for split, text in self.data.items() if has_ended or split == "train"]
         if changes := next(filter(None, task.dist.gather_objects(changes)), []):
-            raise ConfigError(
-                "\n".join(
-                    [
-                        f"The run in {task.checkpoint_folder} has nothing left to train, and its "
-                        "results came from other settings or data:",
-                        *changes,
-                        "For a new run, choose another CHECKPOINT.DIR. To train on, raise its "
-                        "length or its patience. To evaluate it again, use hookreg test.",
-                    ]
-                )
+            what = (
+                f"The run in {task.checkpoint_folder} has nothing left to train, and its "
+                "results came from other settings or data:"
             )
+            advice = (
+                "For a new run, choose another CHECKPOINT.DIR. To train on, raise its "
+                "length or its patience. To evaluate it again, use hookreg test."
+            )
+            raise ConfigError("\n".join([what, *changes, advice]))
 
     def redefined_metrics(self, loss_has_changed: bool) -> list[str]:
         """Return the metrics whose earlier values do not compare with those to come."""
@@ -120,9 +122,6 @@ class Relaunch:
         if loss_has_changed or self.changes("LOSS", "TASK"):
             names += ["loss", *task.task_traits.from_loss]
         return names
-
-    def _command(self) -> str:
-        return f"hookreg resume {shlex.quote(str(self._task.checkpoint_folder))}"
 
 
 def _with_init_from(record: ConfigRecord, earlier: ConfigRecord) -> ConfigRecord:

@@ -161,10 +161,8 @@ def laid_out_for(model: nn.Module | None, state: Mapping[str, Any]) -> dict[str,
     def lay_out(value: Any, path: tuple[Any, ...]) -> Any:
         if not isinstance(value, StoredTensor | Tensor) or shards.is_shard(value):
             return value
-        like = sharded.get(
-            names.get(path[2], "") if path[:2] == ("optimizer", "state") else path[-1]
-        )
-        if like is not None and like.shape == value.shape:
+        name = names.get(path[2], "") if path[:2] == ("optimizer", "state") else path[-1]
+        if (like := sharded.get(name)) is not None and like.shape == value.shape:
             return shards.shard_like(like, value.__getitem__)
         return value.whole() if isinstance(value, StoredTensor) else value
 

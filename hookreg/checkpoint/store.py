@@ -210,11 +210,9 @@ class FileStore:
 
     def supersede_after(self, checkpoint: Checkpoint) -> None:
         """Rename the checkpoints after `checkpoint`, so that no resume picks an abandoned one."""
+        last = iteration_of(checkpoint.path)
         for path in self.paths():
-            if (
-                iteration_of(path) > iteration_of(checkpoint.path)
-                and path not in checkpoint.corrupt
-            ):
+            if iteration_of(path) > last and path not in checkpoint.corrupt:
                 supersede(path)
 
     def load_newest(self, up_to: int | None = None) -> Checkpoint | None:
@@ -274,7 +272,7 @@ def _is_older_best(state: Mapping[str, Any], best_iteration: int | None) -> bool
 
 def best_in(run_folder: Path) -> Path | None:
     """Return the run's best.pt, or None if it is missing, a hook's own file or another run's."""
-    best, newest = run_folder / "best.pt", _newest(run_folder)
+    best, newest = run_folder / "best.pt", peek_newest(run_folder)
     if state := peek(best):
         is_own = state.get("run_id") == (newest or state).get("run_id")
         return best if is_own or _is_older_best(state, newest.get("best_iteration")) else None
@@ -288,11 +286,12 @@ def refuse_overwriting(path: Path) -> None:
 
 def saved_splits(run_folder: Path | None) -> set[str]:
     """Return the names of the data splits in the folder's newest checkpoint, if there is one."""
-    state = _newest(run_folder) if run_folder else {}
+    state = peek_newest(run_folder) if run_folder else {}
     return set(state["ranks"][0].get("data", ())) if "ranks" in state else set()
 
 
-def _newest(run_folder: Path) -> dict[str, Any]:
+def peek_newest(run_folder: Path) -> dict[str, Any]:
+    """Return `peek` of the run's newest checkpoint that opens, or {} if none does."""
     return next(filter(None, map(peek, reversed(checkpoints_in(run_folder)))), {})
 
 
@@ -316,9 +315,8 @@ def read_checkpoint(path: Path, ranks: Parallelism | None = None) -> dict[str, A
     state = sharded_format.read(path) if path.is_dir() else read_tensors(path)
     if not isinstance(state, dict) or not isinstance(state.get("format_version"), int):
         raise CorruptFile("it is not a hookreg checkpoint")
-    if state["format_version"] > (
-        newest := sharded_format.FORMAT_VERSION if path.is_dir() else FORMAT_VERSION
-    ):
+    newest = sharded_format.FORMAT_VERSION if path.is_dir() else FORMAT_VERSION
+    if state["format_version"] > newest:
         raise ConfigError(
             f"{path} has format version {state['format_version']}, and this hookreg reads up to "
             f"{newest}. Upgrade hookreg."

@@ -22,7 +22,7 @@ from hookreg.core.incident import Incident
 from hookreg.core.records import BatchRecord, Unread
 from hookreg.core.task import Task
 from hookreg.explain.nan.loss_code import first_fault
-from hookreg.explain.rerun import Rerun, inputs_of
+from hookreg.explain.rerun import Rerun, computed_inputs
 
 
 class RecordedRerun(Rerun):
@@ -63,8 +63,7 @@ class RecordedRerun(Rerun):
                 return source
             incident.message += f"\nIn an earlier call, which may be the source, {source.message}"
         for batch in task.step_batches:
-            computed = {name for name, x in inputs_of(task, batch) if x.requires_grad}
-            if (key := incident.details.get("key")) in computed:
+            if (key := incident.details.get("key")) in computed_inputs(task, batch):
                 incident.message = (
                     f"the {key} is not finite.\nThe script computed it between two calls of modules"
                 )

@@ -69,6 +69,11 @@ def inputs_of(task: Task, batch: BatchRecord) -> list[tuple[str, Tensor]]:
     return list(rerun.named_inputs(rerun.sample_of(batch)))
 
 
+def computed_inputs(task: Task, batch: BatchRecord) -> list[str]:
+    """Return the names of a batch's tensors that another model has computed."""
+    return [name for name, tensor in inputs_of(task, batch) if tensor.requires_grad]
+
+
 @contextmanager
 def eagerly(task: Task) -> Iterator[None]:
     """Run the block on the unwrapped model, without torch.compile or an outer autocast.

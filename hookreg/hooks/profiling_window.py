@@ -31,7 +31,6 @@ class WindowHook(Hook):
     """
 
     stage = Stage.REPORT
-    config_keys: ClassVar[Mapping[str, str]] = WINDOW_KEYS
     writes: ClassVar[Sequence[str]] = ()  # globs in its folder
 
     def __init__(

@@ -54,17 +54,14 @@ def align(
     twins = [_keyed(x, back) for x in second]
     keys = [key for key in keyed[0] if key in twins[0]]
     order, shared = _order_of_samples(first, second, keyed, twins, keys)
-    is_split_alike = [[x.samples for x in own] for own in a] == [
-        [x.samples for x in own] for own in b
-    ]
-    if is_split_alike and (order is None or order == sorted(order)):
+    splits = [[[x.samples for x in own] for own in side] for side in (a, b)]
+    if splits[0] == splits[1] and (order is None or order == sorted(order)):
         places = [_place(n, rank, a) for rank, own in enumerate(a) for n in range(len(own))]
         passes = zip(first, second, keyed, twins, places, strict=True)
         pairs = [list(_pairs([x], [y], [i], [j], where)) for x, y, i, j, where in passes]
         return Alignment(pairs, shared=shared)
-    return Alignment(
-        [list(_pairs(first, second, keyed, twins, "", order, joins=True))], True, shared
-    )
+    joined = list(_pairs(first, second, keyed, twins, "", order, joins=True))
+    return Alignment([joined], is_regrouped=True, shared=shared)
 
 
 def _place(number: int, rank: int, passes: Sequence[Sequence[Pass]]) -> str:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Mapping
 from difflib import SequenceMatcher
 from itertools import takewhile
 
@@ -38,7 +38,7 @@ class Names:
 
     def _match_renamed(self, namesakes: Mapping[str, str]) -> None:
         """Match by equal values, then by the order of use, and only then by name."""
-        self._match_unique(lambda name, x: (x.before.checksum, *x.before.shape))
+        self._match_by_values()
         owners = {owner_of(x): owner_of(y) for x, y in self.parameters.items()}
         self._take({x: f"{owners.get(owner_of(x))}.{_leaf_of(x)}" for x in self._a})
         shapes = [[tuple(x.before.shape) for x in side.values()] for side in self.unmatched()]
@@ -51,8 +51,12 @@ class Names:
         for i, j, size in matcher.get_matching_blocks():
             self._take(dict(zip(names[i : i + size], twins[j : j + size], strict=True)))
 
-    def _match_unique(self, key: Callable[[str, State], Hashable]) -> None:
-        keys = [{name: key(name, x) for name, x in side.items()} for side in self.unmatched()]
+    def _match_by_values(self) -> None:
+        """Pair the parameters that have the same bits and shape, if no third has them too."""
+        keys = [
+            {name: (x.before.checksum, *x.before.shape) for name, x in side.items()}
+            for side in self.unmatched()
+        ]
         counts = Counter(x for side in keys for x in side.values())
         twins = {x: name for name, x in keys[1].items() if counts[x] == 2}
         self._take({name: twins[x] for name, x in keys[0].items() if x in twins})

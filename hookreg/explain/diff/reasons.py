@@ -91,14 +91,12 @@ class _Reasons:
         seeds = [x[0].environment.get("torch's seed") for x in (a, b)]
         if seeds[0] != seeds[1]:
             yield "torch's seed is {} in A and {} in B.".format(*seeds)
-        sizes = [sketches.rms_of(x) for x in (found.a, found.b)]
+        ours, theirs = sketches.rms_of(found.a), sketches.rms_of(found.b)
         margin = 3 / math.sqrt(sketches.elements_of(found.a))
-        if not math.isclose(*sizes, rel_tol=margin) or sketches.gap(
-            found.a, found.b, sizes[1] / (sizes[0] or 1)
-        ) < 0.01 * sketches.gap(found.a, found.b):
-            yield "it is initialised or loaded at another scale: {:.4g} against {:.4g}.".format(
-                *sizes
-            )
+        gap = sketches.gap(found.a, found.b)
+        rescaled_gap = sketches.gap(found.a, found.b, theirs / (ours or 1))
+        if not math.isclose(ours, theirs, rel_tol=margin) or rescaled_gap < 0.01 * gap:
+            yield f"it is initialised or loaded at another scale: {ours:.4g} against {theirs:.4g}."
         if found.distance > 1:
             yield (
                 "it has other random values of the same scale. Look for another order of building "
@@ -132,7 +130,8 @@ class _Reasons:
         if a.entry.role == "output":
             yield from self._settings(a.entry.module, b.entry.module)
         own = [_unpaired(side, update) for side, update in ((a, self.update.a), (b, self.update.b))]
-        if own[0] != own[1] and all(self._is_heard(n) for n in (0, 1)):
+        has_inner_calls = all(_has_inner_calls(ranks[0][0]) for ranks in self.update.passes)
+        if own[0] != own[1] and has_inner_calls:
             yield "just before it, A runs {} and B runs {}.".format(
                 *(some(x) or "no module" for x in own)
             )
@@ -143,10 +142,8 @@ class _Reasons:
             yield "BatchNorm's statistics depend on the split: {} against {}.".format(*splits)
         names = self.update.names.modules
         scope = a.entry.module if a.entry.role == "output" else owner_of(a.entry.module)
-        # A compiled model's layers are not heard, and a module may read its parent's settings.
-        inner = [
-            x for x in names if x.startswith(f"{scope}.") and not all(map(self._is_heard, (0, 1)))
-        ]
+        # A compiled model's layers are not recorded, and a module may read its parent's settings.
+        inner = [] if has_inner_calls else [x for x in names if x.startswith(f"{scope}.")]
         for name in (*inner, *(x for x in reversed(names) if f"{scope}.".startswith(f"{x}."))):
             for text in self._settings(name, names[name]):
                 yield f"in {name}, {text}"
@@ -161,10 +158,6 @@ class _Reasons:
             yield f"it is {a.sketch.dtype} in A and {b.sketch.dtype} in B."
         if a.between and not a.between[-1].is_outer and a.between[-1].role == "output":
             yield f"the code that runs after {a.between[-1].module}, whose output agrees."
-
-    def _is_heard(self, side: int) -> bool:
-        """Return whether the calls inside a run's model were recorded."""
-        return any(not x.is_outer and x.module for x in self.update.passes[side][0][0].entries)
 
     def _draws(self, a: Side, b: Side) -> Iterator[str]:
         draws = [bool(x.between) and x.between[0].random != x.entry.random for x in (a, b)]
@@ -218,8 +211,8 @@ class _Reasons:
         ]
         if text := changes(*events):
             yield f"{text}."
-        for name, ranks in zip("AB", update.passes, strict=True):
-            if len(ranks) > 1 and _has_other_gradients(name, update):
+        for name, ranks in zip("AB", update.by_rank, strict=True):
+            if len({x.gradients for x in ranks}) > 1:
                 yield f"the ranks of {name} have different gradients, so they do not average them."
         if update.scale is not None:
             yield f"all of B's gradients are {update.scale:.6g} times A's, while the loss agrees."
@@ -235,8 +228,9 @@ class _Reasons:
         yield "the gradients and the settings agree, so look at the optimizer's state or its code."
 
 
-def _has_other_gradients(name: str, update: UpdatePair) -> bool:
-    return len({x.gradients for x in update.by_rank["AB".index(name)]}) > 1
+def _has_inner_calls(each: Pass) -> bool:
+    """Return whether the calls inside a pass's model were recorded."""
+    return any(not x.is_outer and x.module for x in each.entries)
 
 
 def _without(settings: Mapping[str, object], *keys: str) -> Settings:

@@ -108,12 +108,9 @@ class StateJudge:
         }
         floors = largest_by_module(floats)
         for names, (a, b) in self.pair.buffers.items():
-            if (
-                a.after
-                and b.after
-                and a.after.shape == b.after.shape
-                and not is_same(a.after, b.after)
-            ):
+            if a.after is None or b.after is None or is_same(a.after, b.after):
+                continue
+            if a.after.shape == b.after.shape:
                 size = distance(a.after, b.after, LARGE * floors.get(names, 0))
                 allowed = self.noise.for_output() if names in floats else 0
                 yield Difference(

@@ -143,9 +143,8 @@ def _notes(updates: list[UpdatePair], a: Recording, b: Recording) -> Iterator[st
 
 def _settings(updates: list[UpdatePair], a: Recording, b: Recording) -> list[str]:
     update = updates[-1]
-    rows = differing(a[0].environment, b[0].environment) | differing(
-        update.a.events, update.b.events
-    )
+    rows = differing(a[0].environment, b[0].environment)
+    rows |= differing(update.a.events, update.b.events)
     splits = tuple(map(split_of, update.passes))
     if len(set(splits)) > 1 and any(update.alignment.pairs):  # or the samples were not found
         rows["samples in an update"] = splits[0], splits[1]
@@ -158,11 +157,7 @@ def _settings(updates: list[UpdatePair], a: Recording, b: Recording) -> list[str
         for name in update.a.modules
         if (twin := update.names.modules.get(name))
     ]
-    parts += [
-        ("optimizer", x.group, y.group)
-        for name, x in update.a.parameters.items()
-        if (y := update.b.parameters.get(update.names.parameters.get(name, "")))
-    ]
+    parts += [("optimizer", x.group, y.group) for x, y in update.parameters.values()]
     for name, ours, theirs in parts:
         for key, values in differing(ours, theirs).items():
             if (key, values) not in seen:

@@ -23,6 +23,7 @@ from hookreg._internal.lines import stack_of, users_calls
 from hookreg.core.incident import Incident, Topic, define_kind
 from hookreg.data.datasets import describe_sample, sample_in
 from hookreg.data.feed import BatchSource
+from hookreg.explain.ranks.whereabouts import Frames
 
 # Compiling is slow by nature, and a debugger waits on purpose.
 _EXCUSED = (
@@ -43,21 +44,21 @@ define_kind(
 )
 
 
-def frames_of(thread: int) -> list[tuple[FrameType, int]]:
+def frames_of(thread: int) -> Frames:
     """Return a thread's frames with their line numbers, outermost first."""
     return stack_of(thread)[::-1]
 
 
-def format_stack(frames: list[tuple[FrameType, int]]) -> list[str]:
+def format_stack(frames: Frames) -> list[str]:
     calls = traceback.StackSummary.extract(iter(frames[-40:]))
     return [f"{x.filename}:{x.lineno} in {x.name}: {x.line}" for x in calls]
 
 
-def is_excused(frames: list[tuple[FrameType, int]]) -> bool:
+def is_excused(frames: Frames) -> bool:
     return any(frame.f_code.co_filename.startswith(_EXCUSED) for frame, _ in frames)
 
 
-def is_reading_device(frames: list[tuple[FrameType, int]]) -> bool:
+def is_reading_device(frames: Frames) -> bool:
     """Return whether the stack is in a call such as `.item()`, where NCCL makes a rank wait."""
     return any(_HOST_READ.search(_running_code(frame)) for frame, _ in frames[-3:])
 
@@ -74,9 +75,7 @@ def _running_code(frame: FrameType) -> str:
     return b"".join(lines)[start:].decode(errors="replace")
 
 
-def describe_reading(
-    feed: BatchSource | None, frames: list[tuple[FrameType, int]]
-) -> dict[int, str]:
+def describe_reading(feed: BatchSource | None, frames: Frames) -> dict[int, str]:
     """Return a sentence about each sample that is being read, by dataset index."""
     if feed is not None and (busy := feed.readers.busy()):
         who = {pid: f"Worker {number} (pid {pid})" for number, pid in enumerate(feed.readers.pids)}
@@ -124,10 +123,7 @@ class WorkerStacks:
 
 
 def whereabouts(
-    frames: list[tuple[FrameType, int]],
-    place: str,
-    loading: WorkerStacks | None,
-    feed: BatchSource | None,
+    frames: Frames, place: str, loading: WorkerStacks | None, feed: BatchSource | None
 ) -> tuple[list[str], dict[str, Any]]:
     """Return lines that say where the process is stuck, and the incident's fields for that.
 

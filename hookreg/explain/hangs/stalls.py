@@ -102,11 +102,9 @@ class StallDetector:
 
         # A rank that does not answer; else one that holds the others up; else the least advanced.
         def lag(rank: int) -> tuple[object, ...]:
-            return (
-                (True, own.is_waiting, own.position, own.collectives)
-                if (own := heard.get(rank))
-                else (False,)
-            )
+            if (own := heard.get(rank)) is None:
+                return (False,)
+            return True, own.is_waiting, own.position, own.collectives
 
         behind = min(range(len(ranks)), key=lag)
         lines = [f"rank {behind} has made no progress for {self.timeout:g} s (DDP.stall_timeout)."]

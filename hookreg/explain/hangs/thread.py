@@ -144,9 +144,9 @@ class Watchdog:
 
     def _look_for_stall(self, tick: int) -> None:
         task, store = self.task, self._store
-        if (idle := self.local.idle_seconds()) < self.local.timeout / 2:
+        is_late = self.local.idle_seconds() >= self.local.timeout / 2
+        if not is_late:
             self._whereabouts = []
-        is_late = idle >= self.local.timeout / 2
         own = status_of(task, self.local.thread, tick, self._whereabouts, is_late=is_late)
         if is_late and not own.is_waiting and self.local.is_news("where"):
             self._whereabouts = self.local.whereabouts()[0]
@@ -162,21 +162,15 @@ class Watchdog:
             own = seen[task.rank] or own
         if not own.is_waiting:  # any rank that does will end the job
             is_everyone = all(x and x.whereabouts and not x.is_waiting for x in seen)
-            if (
-                task.rank == 0
-                and is_everyone
-                and self.local.is_stalled()
-                and self.local.is_news("stall")
-            ):
+            should_warn = task.rank == 0 and is_everyone and self.local.is_stalled()
+            if should_warn and self.local.is_news("stall"):
                 self.local.warn_of_stall(describe_ranks(seen))
             return
         if (incident := self._detector.find_stall(seen)) is None:
             return
         incident = incident.placed(task)
-        if (
-            self._claim(Failure(task.rank, 3, incident.message, incident.record())).rank
-            == task.rank
-        ):
+        first = self._claim(Failure(task.rank, 3, incident.message, incident.record()))
+        if first.rank == task.rank:
             with contextlib.suppress(OSError):
                 if task.run_state.folder is not None:
                     IncidentLog(task).write(incident)

@@ -84,11 +84,8 @@ def _users_frames() -> Iterator[FrameType]:
     frame = inspect.currentframe()
     while (frame := frame and frame.f_back) is not None:
         # Those that `call_from` makes stand for a line, and have none of its variables.
-        if is_users(frame.f_code.co_filename) and frame.f_code.co_varnames != (
-            "function",
-            "args",
-            "kwargs",
-        ):
+        is_stand_in = frame.f_code.co_varnames == ("function", "args", "kwargs")
+        if is_users(frame.f_code.co_filename) and not is_stand_in:
             yield frame
 
 

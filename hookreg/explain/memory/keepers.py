@@ -5,8 +5,6 @@ from __future__ import annotations
 import ast
 import linecache
 import re
-from collections.abc import Iterator
-from contextlib import suppress
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -44,7 +42,7 @@ def keeper_of(name: str, origin: Origin) -> Keeper:
     # A dict's item may be named by a variable, so the dict's own name is tried next.
     for key in keys[-1:] + keys[-2:-1] * name.endswith("]"):
         for file in origin.files:
-            nodes = _in_scope(list(_nodes(file)), key, file, origin)
+            nodes = _in_scope(_nodes(file), key, file, origin)
             if adding := [x for x in nodes if key in _added_to(x.code, key)]:
                 first = min(adding, key=lambda x: (not _is_repeated(x), x.code.lineno))
                 is_renewed = any(x.is_looped and _sets_anew(x.code, key) for x in nodes)
@@ -89,19 +87,28 @@ def storing_line(file: str, first: int, last: int) -> tuple[str, bool] | None:
     return None
 
 
-def _nodes(file: str) -> Iterator[_Node]:
-    """Yield each statement and expression of a file, with what it lies in."""
-    source = "".join(linecache.getlines(file))
-    pending: list[tuple[Any, ...]] = [(x, None, False, False) for x in _parsed(source)]
+def _nodes(file: str) -> list[_Node]:
+    """Return each statement and expression of a file, with what it lies in."""
+    return _nodes_in("".join(linecache.getlines(file)))
+
+
+@lru_cache(maxsize=8)
+def _nodes_in(source: str) -> list[_Node]:
+    try:
+        pending: list[tuple[Any, ...]] = [(ast.parse(source), None, False, False)]
+    except (SyntaxError, ValueError):
+        return []
+    nodes = []
     while pending:
         node, function, is_looped, is_guarded = pending.pop()
         if isinstance(node, ast.stmt | ast.expr):
-            yield _Node(node, function, is_looped, is_guarded)
+            nodes.append(_Node(node, function, is_looped, is_guarded))
         if isinstance(node, ast.FunctionDef):
             function, is_looped, is_guarded = node, False, False
         is_looped |= isinstance(node, ast.For | ast.While)
         is_guarded |= isinstance(node, ast.If) and _compares_sizes(node.test)
         pending += [(x, function, is_looped, is_guarded) for x in ast.iter_child_nodes(node)]
+    return nodes
 
 
 def _compares_sizes(node: ast.AST) -> bool:
@@ -114,20 +121,11 @@ def _compares_sizes(node: ast.AST) -> bool:
     ) and (not isinstance(node.ops[0], ast.Eq) or any(_names(x) == ["len"] for x in sides))
 
 
-@lru_cache(maxsize=8)
-def _parsed(source: str) -> list[ast.AST]:
-    with suppress(SyntaxError, ValueError):
-        return [ast.parse(source)]
-    return []
-
-
 def _names(node: ast.AST) -> list[object]:
     """Return the parts of a path such as `self.logs["loss"]`."""
     if isinstance(node, ast.Subscript):
-        return [
-            *_names(node.value),
-            *([node.slice.value] if isinstance(node.slice, ast.Constant) else []),
-        ]
+        key = [node.slice.value] if isinstance(node.slice, ast.Constant) else []
+        return [*_names(node.value), *key]
     if isinstance(node, ast.Attribute):
         return [*_names(node.value), node.attr]
     return _names(node.func) if isinstance(node, ast.Call) else [getattr(node, "id", None)]

@@ -16,7 +16,7 @@ from hookreg._internal import torch_internals
 from hookreg._internal.finite import Health, health, largest_magnitude, largest_rows
 from hookreg._internal.modules import named_buffers, named_modules
 from hookreg._internal.quantization import is_unobserved, quantizer_buffers
-from hookreg._internal.trees import named_tensors, tensors_in
+from hookreg._internal.trees import tensors_in
 from hookreg.core.records import BatchRecord
 from hookreg.core.task import Task, keeps_default
 from hookreg.explain.nan.provenance import Origin, Provenance
@@ -84,18 +84,17 @@ class _Inquiry:
         )
         if batch.model_output is None:  # the loop keeps only the latest batch's
             batch.model_output = output
-        outputs = named_tensors(output) if batch.weight else ()  # else they count for nothing
-        broken = [tensor for _, tensor in outputs if health(tensor) is Health.BROKEN]
+        outputs = tensors_in(output) if batch.weight else ()  # else they count for nothing
+        broken = [tensor for tensor in outputs if health(tensor) is Health.BROKEN]
         findings = [Finding("output", provenance.origin(tensor), batch) for tensor in broken]
         listed = [x for items in provenance.rows.lists(output) for x in tensors_in(items)]
         for finding, tensor in zip(findings, broken, strict=True):
             if not any(tensor is item for item in listed):
                 self._confirm_rows(finding.origin, provenance.rows.of(tensor))
         findings += [Finding("statistics", origin, batch) for origin in self.ruined_statistics]
-        is_opaque = not self.rerun.has_loss and not any(named_tensors(output))
-        if (
-            is_opaque and batch.weight and (origin := provenance.last_broken_operand)
-        ):  # such as a distribution
+        # An output with no tensors to look at, such as a distribution.
+        is_opaque = not self.rerun.has_loss and not tensors_in(output)
+        if is_opaque and batch.weight and (origin := provenance.last_broken_operand):
             findings.append(Finding("output", origin, batch))
         if findings or not batch.weight:
             return min(findings, key=lambda finding: finding.origin.order, default=None)

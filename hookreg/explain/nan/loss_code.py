@@ -78,9 +78,8 @@ def _of_value(batch: BatchRecord) -> Fault | None:
     # Only a model's output, which a second run has shown to be finite, may be missing.
     if any(_value(x) is None and (x.source or not x.requires_grad) for x in origin.operands):
         return None
-    if given or any(
-        part in origin.name for part in _WRITE_CONSTANTS
-    ):  # a mask, put there on purpose
+    # A mask was put there on purpose, so the first operation that breaks on it is to blame.
+    if given or any(part in origin.name for part in _WRITE_CONSTANTS):
         breaks = (x for x in reversed(chain) if Health.BROKEN in map(_health, x.results))
         origin = next(breaks, origin)
     return _describe(batch, origin, _bad(origin.results))

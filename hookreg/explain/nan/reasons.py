@@ -128,11 +128,9 @@ def _bad_power(base: Any, exponent: Any = 1) -> str | None:
             f"A negative base, down to {base.min():.3g}, has no fractional power. Clamp it at 0, "
             "or take its absolute value."
         )
-    return (
-        "It raises 0 to a negative power. " + _EPSILON
-        if ((base == 0) & (exponent < 0)).any()
-        else None
-    )
+    if ((base == 0) & (exponent < 0)).any():
+        return f"It raises 0 to a negative power. {_EPSILON}"
+    return None
 
 
 def _overflow(name: str, given: list[Tensor], result: Tensor | None) -> str | None:

@@ -17,7 +17,7 @@ from hookreg.explain.nan.provenance import Origin
 from hookreg.explain.nan.reasons import lead_up
 from hookreg.explain.nan.samples import confirm_indices
 from hookreg.explain.places import Place
-from hookreg.explain.rerun import inputs_of
+from hookreg.explain.rerun import computed_inputs
 from hookreg.explain.rows import Rows
 
 
@@ -56,8 +56,7 @@ def to_incident(task: Task, finding: Finding) -> Incident:
     line = origin.place.line if origin.source == "operation" else None
     facts = _operation_facts(task, origin) if origin.source in ("operation", "statistics") else []
     rows, reason = origin.rows, origin.reason
-    is_scripts = origin.source == "operation" and origin.place.in_loss
-    if is_scripts and not task.run_state.rerun.has_loss:
+    if origin.source == "operation" and _is_in_scripts_loss(task, origin.place):
         line = reason = None
         if fault := loss_fault(finding.batch, in_backward=finding.symptom == "gradient"):
             incident.details["operation"] = fault["operation"]
@@ -70,14 +69,9 @@ def to_incident(task: Task, finding: Finding) -> Incident:
     if len(task.step_batches) > 1:
         incident.details["batch"] = finding.position
         facts.append(f"It is batch {finding.position} of the step, counting from 0.")
-    is_data = origin.source == "batch" and incident.details.get("key") not in _computed(
-        task, finding
-    )
-    lines = [
-        incident.message,
-        " ".join(facts),
-        reason if is_data or origin.source != "batch" else None,
-    ]
+    is_input = origin.source == "batch"
+    is_data = is_input and origin.name not in computed_inputs(task, finding.batch)
+    lines = [incident.message, " ".join(facts), reason if is_data or not is_input else None]
     lines.append(None if is_data else lead_up(task.run_state.history))
     if line:
         incident.details["line"] = line
@@ -86,9 +80,9 @@ def to_incident(task: Task, finding: Finding) -> Incident:
     return incident
 
 
-def _computed(task: Task, finding: Finding) -> list[str]:
-    """Return the names of the batch's tensors that another model has computed."""
-    return [name for name, tensor in inputs_of(task, finding.batch) if tensor.requires_grad]
+def _is_in_scripts_loss(task: Task, place: Place) -> bool:
+    """Return whether a place is in a loop's own code after the model, which is not run again."""
+    return place.in_loss and not task.run_state.rerun.has_loss
 
 
 def with_rows_of_output(task: Task, alarm: Incident) -> Incident:
@@ -132,13 +126,12 @@ def _headline(task: Task, finding: Finding) -> Incident:
     if origin.source == "statistics":
         message = f"this batch ruins the running statistic {origin.name} of {who}."
         return Incident("nonfinite_state", message, module=place.module)
-    details = {"operation": place.backward or origin.name}
-    if place.in_loss and not task.run_state.rerun.has_loss:
-        details = {}
+    is_scripts = _is_in_scripts_loss(task, place)
+    details = {} if is_scripts else {"operation": place.backward or origin.name}
     if finding.symptom == "gradient":
         message = (
             f"the backward pass of {who} gives a gradient that is not finite."
-            if place.backward or (place.in_loss and not task.run_state.rerun.has_loss)
+            if place.backward or is_scripts
             else f"{who} computes a value that is not finite, which the forward pass hides, but "
             "which reaches the gradients."
         )
@@ -157,7 +150,7 @@ def _headline(task: Task, finding: Finding) -> Incident:
 
 
 def _operation_facts(task: Task, origin: Origin) -> list[str]:
-    if origin.place.in_loss and not task.run_state.rerun.has_loss:
+    if _is_in_scripts_loss(task, origin.place):
         return ["It arose in the loop's code after the model, which is not run again."]
     facts = []
     if origin.source == "operation" and (operation := origin.place.backward or origin.name):

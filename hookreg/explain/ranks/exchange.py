@@ -203,16 +203,11 @@ class Exchange:
                     answers[rank] = status
 
     def _look_for_stall(self, idle: float) -> None:
-        own = self._own.status()
-        limit = (
-            min(self._timeout, _BEFORE_TORCH * own.collective.timeout)
-            if own.collective
-            else self._timeout
-        )
+        own, limit = self._own.status(), self._timeout
+        if own.collective:
+            limit = min(limit, _BEFORE_TORCH * own.collective.timeout)
         self._next_look = limit if idle < limit else idle + limit
-        if idle < limit or not own.is_waiting:
-            return
-        if not self._claim():
+        if idle < limit or not own.is_waiting or not self._claim():
             return
         ranks = self._ask() | {self._rank: own}
         others = (x for x in ranks.values() if x is not None and x.state == "running")

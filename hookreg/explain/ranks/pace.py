@@ -53,12 +53,9 @@ def find_slow_rank(ranks: Sequence[int], steps: Sequence[Sequence[Step]]) -> Inc
 
 def _uneven(steps: list[tuple[Step, ...]]) -> Incident | None:
     largest = [max(step, key=lambda x: x.elements) for step in steps]
-    by_size = 1 - fmean(x.elements for y in steps for x in y) / (
-        fmean(x.elements for x in largest) or 1
-    )
-    by_time = 1 - fmean(x.seconds for y in steps for x in y) / (
-        fmean(x.seconds for x in largest) or 1
-    )
+    parts = [x for step in steps for x in step]
+    by_size = 1 - fmean(x.elements for x in parts) / (fmean(x.elements for x in largest) or 1)
+    by_time = 1 - fmean(x.seconds for x in parts) / (fmean(x.seconds for x in largest) or 1)
     if by_size < WAITING or by_time < WAITING / 2:
         return None
     what = (

@@ -85,26 +85,17 @@ class Metrics(LogLines):
             return (line["phase_idx"], line["batches"]) <= (task.phase_idx, task.batches)
 
         phases_done = task.phase_idx + (not task.in_phase)
-        _keep_lines(
-            task.checkpoint_folder / "metrics.jsonl",
-            lambda line: line["phase_idx"] < phases_done or "test_only" in line,
-            is_new_run=task.run_state.progress.is_new_run,
-        )
-        _keep_lines(
-            task.checkpoint_folder / "steps.jsonl",
-            is_done,
-            is_new_run=task.run_state.progress.is_new_run,
-        )
-
-        _keep_lines(
-            task.checkpoint_folder / "media.jsonl",
-            lambda line: is_done(line) and not task.run_state.progress.is_new_run,
-            is_new_run=task.run_state.progress.is_new_run,
-        )
+        is_new_run = task.run_state.progress.is_new_run
+        rules: dict[str, Callable[[Any], bool]] = {
+            "metrics.jsonl": lambda line: line["phase_idx"] < phases_done or "test_only" in line,
+            "steps.jsonl": is_done,
+            "media.jsonl": lambda line: is_done(line) and not is_new_run,
+        }
+        for file, is_past in rules.items():
+            _keep_lines(task.checkpoint_folder / file, is_past, is_new_run=is_new_run)
 
     def write_media(self, task: Task, media: Media) -> None:
-        line = task.position | {"split": task.split, "name": media.name}
-        line |= _marks(task)
+        line = task.position | {"split": task.split, "name": media.name} | _marks(task)
         if media.text is not None:
             line["text"] = media.text
         else:
