@@ -26,7 +26,7 @@ class Side:
 
 @dataclass
 class Pair:
-    """A tensor of run A and the same tensor of run B."""
+    """The same tensor in the first run (`a`) and in the second (`b`)."""
 
     a: Side
     b: Side
@@ -35,7 +35,7 @@ class Pair:
 
 @dataclass
 class Alignment:
-    """The pairs of one update, in the order in which run A has made them."""
+    """The paired tensors of one update, in the order in which the first run has made them."""
 
     pairs: list[list[Pair]] = field(default_factory=list)  # for each pass, or for all as one
     is_regrouped: bool = False  # the runs split or order the samples in different ways
@@ -45,7 +45,10 @@ class Alignment:
 def align(
     a: Sequence[Sequence[Pass]], b: Sequence[Sequence[Pass]], modules: Mapping[str, str]
 ) -> Alignment:
-    """Return the pairs of tensors, given each rank's passes and B's name for each module of A."""
+    """Pair the tensors of two runs, given each run's backward passes by rank.
+
+    `modules` maps the first run's module names to the second's.
+    """
     first, second = ([x for rank in side for x in rank] for side in (a, b))
     if not (first and second):
         return Alignment()
@@ -85,7 +88,7 @@ def _keyed(each: Pass, names: Mapping[str, str]) -> Keyed:
 
 
 def _parts(passes: Sequence[Pass], keyed: Sequence[Keyed], key: Hashable) -> list[Sketch] | None:
-    """Return an entry's sketch in each pass, if all have one row of one length for each sample."""
+    """Return one tensor's `Sketch` from each pass, if all have an equally long row per sample."""
     if any(key not in own for own in keyed):
         return None
     parts = [x.sketches[x.entries[own[key]].sketch] for x, own in zip(passes, keyed, strict=True)]
@@ -132,7 +135,10 @@ def _order_of_samples(
     twins: Sequence[Keyed],
     keys: Sequence[Any],
 ) -> tuple[list[int] | None, float | None]:
-    """Return B's number for each sample of A, if B has just those, and the share that B has."""
+    """Return where each of the first run's samples is in the second, and the share that is there.
+
+    The order is None unless both runs have the very same samples.
+    """
     columns: list[list[Any]] = []
     for key in (key for key in keys if key[1] == "batch" and key[-1] == 1):
         ours, theirs = _parts(first, keyed, key), _parts(second, twins, key)

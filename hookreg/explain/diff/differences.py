@@ -58,7 +58,7 @@ class UpdatePair:
 
     @property
     def passes(self) -> list[list[list[Pass]]]:
-        """The backward passes of A and of B, by rank."""
+        """The backward passes of the first run and of the second, each by rank."""
         return [[x.passes for x in side] for side in self.by_rank]
 
     @cached_property

@@ -20,7 +20,7 @@ def _leaf_of(name: str) -> str:
 
 
 class Names:
-    """Maps the names of run A's parameters, buffers and modules to those of run B's."""
+    """Maps the names of the first run's parameters, buffers and modules to the second run's."""
 
     def __init__(self, a: Update, b: Update) -> None:
         self._a, self._b = a.parameters, b.parameters
@@ -71,7 +71,7 @@ class Names:
                 del second[twin]
 
     def unmatched(self) -> tuple[dict[str, State], dict[str, State]]:
-        """Return the parameters of A, and of B, that have no counterpart."""
+        """Return the first run's parameters that have no counterpart, and the second run's."""
         taken = set(self.parameters.values())
         first = {name: x for name, x in self._a.items() if name not in self.parameters}
         return first, {name: x for name, x in self._b.items() if name not in taken}

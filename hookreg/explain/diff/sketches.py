@@ -33,14 +33,17 @@ def _signs(device: torch.device) -> Tensor:
 
 
 def can_sketch(tensor: Tensor) -> bool:
-    """Return whether a tensor is an ordinary one with values on this rank."""
+    """Return whether `sketch_of` takes a tensor: a plain one, dense or sparse, with values."""
     is_odd = tensor.is_nested or tensor.is_quantized or tensor.is_meta
     return type(tensor) in (Tensor, nn.Parameter) and not is_odd and tensor.numel() > 0
 
 
 @torch.no_grad()
 def sketch_of(tensor: Tensor, samples: int = 1, width: int = WIDTH) -> Sketch:
-    """Return a tensor's sketch, with a row for each sample if some dimension has as many."""
+    """Reduce a tensor to the few numbers by which it is compared with another run's.
+
+    The sums have a row for each sample, if one of the first two dimensions fits `samples`.
+    """
     tensor = tensor.detach() if tensor.layout is torch.strided else tensor.detach().to_dense()
     tensor = torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
     tensor = tensor.cpu() if tensor.device.type == "mps" else tensor  # which has no float64
@@ -67,7 +70,7 @@ def sketch_of(tensor: Tensor, samples: int = 1, width: int = WIDTH) -> Sketch:
 
 
 def stride_of(elements: int) -> int:
-    """Return the distance between the elements that a sketch keeps as its `values`."""
+    """Return the distance between the elements that are kept in `Sketch.values`."""
     return -(-elements // _VALUES) | 1
 
 
@@ -117,7 +120,7 @@ def are_comparable(a: Sketch, b: Sketch) -> bool:
 
 
 def sums_of(*sketches: Sketch) -> list[Any]:
-    """Return the sums of sketches as arrays of one width."""
+    """Return each one's `Sketch.sums` as an array, folded to the width of the narrowest."""
     width = min(len(x.sums[0]) for x in sketches)
     return [_folded(np.array(x.sums), width) for x in sketches]
 
@@ -139,7 +142,7 @@ def distance(a: Sketch, b: Sketch, smallest_rms: float = 0.0) -> float:
 
 
 def combined(like: Sketch, *terms: tuple[float, Sketch]) -> Sketch:
-    """Return the sketch of a weighted sum of tensors, each of the shape of `like`."""
+    """Return the `Sketch` of a weighted sum of tensors, each of the shape of `like`."""
     factors, sketches = [factor for factor, _ in terms], [x for _, x in terms]
     sums = sum(factor * x for factor, x in zip(factors, sums_of(like, *sketches)[1:], strict=True))
     values = sum(factor * np.array(x.values) for factor, x in terms) + np.zeros(len(like.values))
@@ -150,7 +153,7 @@ def combined(like: Sketch, *terms: tuple[float, Sketch]) -> Sketch:
 
 
 def joined(parts: Sequence[Sketch], order: Sequence[int] | None = None) -> Sketch:
-    """Return the sketch of the samples of several batches, in the given order."""
+    """Return the `Sketch` of several batches joined into one, with its samples in `order`."""
     sums, values = np.concatenate(sums_of(*parts)), [x for each in parts for x in each.by_sample]
     order = range(len(sums)) if order is None else order
     return Sketch(

@@ -22,7 +22,7 @@ class Origin(NamedTuple):
 
 
 class Keeper(NamedTuple):
-    """What the source shows of a variable."""
+    """Says where the source code adds to a growing variable, and whether it ever limits that."""
 
     line: str | None  # that adds to it, as file:number
     is_limited: bool  # its length is tested, or entries are taken out
@@ -37,7 +37,7 @@ class _Node(NamedTuple):
 
 
 def keeper_of(name: str, origin: Origin) -> Keeper:
-    """Return what the code does with a variable, such as `losses`, `model.kept` or `logs['a']`."""
+    """Search the source for the line that adds to a variable, such as `losses` or `logs['a']`."""
     keys = re.findall(r"[^\W\d]\w*", name)
     # A dict's item may be named by a variable, so the dict's own name is tried next.
     for key in keys[-1:] + keys[-2:-1] * name.endswith("]"):

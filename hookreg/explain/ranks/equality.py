@@ -32,7 +32,7 @@ def find_divergence(facts: Mapping[int, Facts]) -> Incident | None:
 
 
 def _common(facts: Mapping[int, Facts]) -> Iterator[dict[int, Snapshot]]:
-    """Yield each rank's snapshot of one update, for each update that all have, in order."""
+    """Yield the checksums of one update by rank, for each update that all ranks have, in order."""
     by_rank = {rank: {x.update: x for x in own.snapshots} for rank, own in facts.items()}
     size = len(next(iter(facts.values())).names)
     for update in sorted(set.intersection(*map(set, by_rank.values()))):

@@ -15,7 +15,7 @@ from hookreg.core.history import can_sample
 from hookreg.explain.ranks.records import MAX_PARAMETERS, MAX_SNAPSHOTS
 
 _ENTRIES = 1024  # of one tensor, in a checksum
-_FIRST = 3  # updates, whose snapshots are kept for good
+_FIRST = 3  # updates, whose checksums are kept for good
 Taken = TypeVar("Taken")
 
 
@@ -52,11 +52,11 @@ def can_follow(parameter: Tensor) -> bool:
 
 
 def is_due(update: int) -> bool:
-    """Return whether to take a snapshot at an update, counted from 1. They get ever rarer."""
+    """Return whether to take checksums at an update, counted from 1. They get ever rarer."""
     return update <= _FIRST or update % min(1 << update.bit_length() - 3, 1024) == 0
 
 
 def kept_with(earlier: Sequence[Taken], snapshot: Taken) -> list[Taken]:
-    """Return the snapshots to keep once there is a new one: the first few, and the latest."""
+    """Add one update's checksums to the earlier ones, and keep the first few and the latest."""
     kept = [*earlier, snapshot]
     return kept[:_FIRST] + kept[_FIRST:][_FIRST - MAX_SNAPSHOTS :]
