@@ -34,6 +34,7 @@ from hookreg.integrations.hosting import (
     ends_script,
     report_untrained,
     restore_statistics,
+    start_training,
     train_on,
 )
 from hookreg.integrations.hosts import ATTACH
@@ -92,12 +93,7 @@ class Attachment:
         self._step_size = self.task.settings[OptimizerConfig].accumulate_steps
         self._weigher = Weigher(self.task, "pass weight= to run.step")
         with engine.running():
-            engine.checkpointer.load_from_host(state)
-            engine.start()
-            if not self.task.in_phase:
-                engine.begin_phase()
-            engine.checkpointer.mark_saved()  # until there is a step to save
-            engine.before_forward()
+            start_training(engine, state)
         leave_out_of_uploads(self.task.checkpoint_folder.parent)
         self._alarms = Alarms(self.task.readings, self.task.base_model)
         self._calls = _Calls(engine, self._before_call)

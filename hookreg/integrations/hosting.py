@@ -1,8 +1,13 @@
-"""What the hosts in other people's loops have in common."""
+"""What attach, watch, diff, Lightning and the Trainer share, as guests in another's loop."""
 
 from __future__ import annotations
 
+import atexit
+import multiprocessing.util
 import traceback
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any
 
 from torch import Tensor
 
@@ -16,9 +21,42 @@ from hookreg.engine.logs import logging_for
 from hookreg.explain.nan.alarms import Alarms
 from hookreg.integrations.observer.recorder import Recorder
 
+Arguments = tuple[tuple[Any, ...], dict[str, Any]]
+
 
 class StopRequested(BaseException):
     """Carries a hook's request to stop out of the user's loop, to the end of the block."""
+
+
+def start_training(engine: Engine, state: Mapping[str, Any] | None) -> None:
+    """Start an engine, from an earlier run's `state` if given, and prepare its first step."""
+    engine.checkpointer.load_from_host(state)
+    engine.start()
+    if not engine.task.in_phase:
+        engine.begin_phase()
+    engine.checkpointer.mark_saved()  # until there is a step to save
+    engine.before_forward()
+
+
+def at_process_end(end: Callable[[], None]) -> None:
+    """Have `end` called when this process ends. It may be called twice, and in a fork."""
+    atexit.register(end)
+    # A child of multiprocessing leaves without the exit handlers.
+    multiprocessing.util.Finalize(None, end, exitpriority=0)
+
+
+def with_wrapped_closure(
+    args: tuple[Any, ...], kwargs: dict[str, Any], wrapper: Callable[..., Any], *first: Any
+) -> Arguments | None:
+    """Return an optimizer's `step` arguments, with `wrapper(*first, closure)` as their closure.
+
+    It returns None if the step has no closure. `args` begins with the optimizer.
+    """
+    if callable(closure := kwargs.get("closure")):
+        return args, kwargs | {"closure": partial(wrapper, *first, closure)}
+    if len(args) > 1 and callable(args[1]):
+        return (args[0], partial(wrapper, *first, args[1]), *args[2:]), kwargs
+    return None
 
 
 def restore_statistics(engine: Engine, alarms: Alarms) -> None:

@@ -107,16 +107,15 @@ def _leave_out(folder: Path) -> bool:
 
     Such a folder's name is a time to the second, so the patterns match nothing of the user's.
     """
-    ignored = getattr(sys.modules.get("huggingface_hub.utils"), "DEFAULT_IGNORE_PATTERNS", None)
     holders = (x for x in (folder, folder.parent) if x.match(f"outputs/{_DEFAULT_FOLDERS}"))
-    if not isinstance(ignored, list) or (holder := next(holders, None)) is None:
-        return False
-    ignored += {f"{holder.name}/*", f"*/{holder.name}/*"}.difference(ignored)
-    return True
+    holder = next(holders, None)
+    return holder is not None and leave_out_name(holder.name)
 
 
-def leave_out_name(name: str) -> None:
-    """Make the Hub's client, if it is loaded, pass over every folder of this name."""
+def leave_out_name(name: str) -> bool:
+    """Make the Hub's client pass over every folder of this name. Return False if it cannot."""
     ignored = getattr(sys.modules.get("huggingface_hub.utils"), "DEFAULT_IGNORE_PATTERNS", None)
-    if isinstance(ignored, list):
-        ignored += {f"{name}/*", f"*/{name}/*"}.difference(ignored)
+    if not isinstance(ignored, list):
+        return False
+    ignored += {f"{name}/*", f"*/{name}/*"}.difference(ignored)
+    return True

@@ -126,7 +126,7 @@ def _save(command: str, scratch: Path, options: argparse.Namespace) -> None:
 
 
 def _record(command: str, folder: Path, options: argparse.Namespace) -> tuple[Recording, str]:
-    """Run a command until it is recorded, and end it. Return that, and its output's end."""
+    """Run a command until it is recorded. Return the recording, and its last lines of output."""
     try:
         words = " ".join(mask_arguments(shlex.split(command))).split()
         shown = " ".join(mask_arguments(words))  # also those of a command inside the command

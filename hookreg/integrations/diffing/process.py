@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import atexit
-import multiprocessing.util
 import os
 import signal
 import sys
@@ -19,6 +17,7 @@ from hookreg._internal.files import replacing, write_file
 from hookreg.explain.diff.recording import RankRecording, rank_file
 from hookreg.integrations.diffing.recorder import Recorder
 from hookreg.integrations.diffing.settings import of_environment
+from hookreg.integrations.hosting import at_process_end
 
 
 class RecordedProcess:
@@ -28,13 +27,9 @@ class RecordedProcess:
         self._settings, self._seeds, self._pid = settings, seeds, os.getpid()
         self._recorder = Recorder(settings["first"], settings["last"], self._write_and_wait)
         self._folder, self._is_written = Path(settings["folder"]), False
-        for reference, *load in loads:
-            if (module := reference()) is not None:
-                self._recorder.note_early_load(module, *load)
+        self._recorder.script.note_early_loads(loads)
         os.register_at_fork(after_in_child=self._recorder.hooks.close)
-        atexit.register(self._end)
-        # A child of multiprocessing leaves without the exit handlers.
-        multiprocessing.util.Finalize(None, self._end, exitpriority=0)
+        at_process_end(self._end)
 
     def _write_and_wait(self, problem: str | None) -> None:
         """Write the recording, and run no more of the script: its handlers might save a model."""

@@ -31,6 +31,7 @@ from hookreg.explain.diff.tolerance import coarsest
 from hookreg.explain.ranks.snapshots import checksums, spread_over
 from hookreg.integrations.diffing import settings
 from hookreg.integrations.diffing.calls import CallRecorder, Room, extended
+from hookreg.integrations.hosting import Arguments, with_wrapped_closure
 from hookreg.integrations.observer.models import Invocation, Model
 from hookreg.integrations.observer.passes import BackwardPass, PassListener, PassObserver
 from hookreg.integrations.observer.top_level import calling_frame
@@ -61,6 +62,7 @@ class Recorder(PassListener):
         self.earlier: list[int] = []
         self.device = torch.device("cpu")
         self._observer = PassObserver(self, _EVIDENCE_MB, is_for_detectors=False)
+        self.script = self._observer.script
         self._calls = weakref.WeakKeyDictionary[Invocation, CallRecorder]()
         self._call: CallRecorder | None = None  # that is under way
         self._stepping: Optimizer | None = None
@@ -82,10 +84,6 @@ class Recorder(PassListener):
         self._numbers = NUMBERS // 2 // (self._last - self._first + 1)
         self._room = Room(self._numbers // world_size())
         self._stepped, self._begun = {}, set[Model]()
-
-    def note_early_load(self, *load: Any) -> None:
-        """Record a `load_state_dict` from before the recording began, as `note_load` takes it."""
-        self._observer.script.note_load(*load)
 
     def accepts(self, model: nn.Module) -> bool:
         if discovery.has_flat_shards(model):
@@ -184,7 +182,7 @@ class Recorder(PassListener):
 
     def _before_step(
         self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> tuple[tuple[Any, ...], dict[str, Any]] | None:
+    ) -> Arguments | None:
         if torch.compiler.is_compiling() or self._stepping is not None:
             return None
         if threading.get_ident() != self._observer.calls.thread:
@@ -194,12 +192,10 @@ class Recorder(PassListener):
         self._stepping, line = optimizer, quoted(users_line(calling_frame()))
         note = partial(self._attempt, self._note_gradients, optimizer, line)
         self._has_noted = False
-        if callable(closure := kwargs.get("closure")):
-            return args, kwargs | {"closure": partial(_then, closure, note)}
-        if len(args) > 1 and callable(args[1]):
-            return (args[0], partial(_then, args[1], note), *args[2:]), kwargs
-        note()
-        return None
+        wrapped = with_wrapped_closure(args, kwargs, _evaluate_before, note)
+        if wrapped is None:
+            note()
+        return wrapped
 
     def _attempt(self, work: Callable[..., object], *arguments: Any) -> None:
         try:
@@ -329,7 +325,7 @@ class Recorder(PassListener):
             update.events["precision"] = coarsest(entries)
 
 
-def _then(closure: Callable[[], Any], after: Callable[[], None]) -> Any:
+def _evaluate_before(after: Callable[[], None], closure: Callable[[], Any]) -> Any:
     loss = closure()
     after()
     return loss

@@ -115,18 +115,15 @@ class LoaderWatch:
         drawn = source.draws.popleft() if source.draws else None
         if sample is FAILED:
             return
-        count = len(drawn) if isinstance(drawn, list) else None
         has_indices = source.keeps_rows and drawn and isinstance(drawn[0], int)
         found = find_tensors(sample)
         tensors = [x for x in found or () if is_dense(x)]
         loaded = Loaded(
-            *(
-                sample if found is not None else Unread(sample),
-                source,
-                source.batches,
-                count,
-                drawn if has_indices else None,
-            ),
+            sample=sample if found is not None else Unread(sample),
+            source=source,
+            number=source.batches,
+            count=len(drawn) if isinstance(drawn, list) else None,
+            indices=drawn if has_indices else None,
             addresses=_addresses(tensors),
             nbytes=sum(x.nbytes for x in tensors),
             versions=[(x, torch_internals.version(x)) for x in tensors if not x.is_inference()],
@@ -169,7 +166,7 @@ class LoaderWatch:
             if (x.number > number if x.source is source else x.source.record.dataset_id != dataset)
         ]
         waiting.clear()
-        waiting.extend(later[-MAX_WAITING:])
+        waiting.extend(later)
         self._may_be_next = self._is_spent = False
         return self._latest
 

@@ -80,9 +80,7 @@ class PassObserver(Observer):
 
     def _after_backward(self, each: BackwardPass, result: object) -> None:
         self._announced = None
-        for model in {
-            invocation.model for invocation in each.invocations if invocation.model.is_alive
-        }:
+        for model in {x.model for x in each.invocations if x.model.is_alive}:
             model.note_gradients()
         if result is not FAILED:
             self.listener.after_backward(each)

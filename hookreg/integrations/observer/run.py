@@ -19,7 +19,7 @@ from hookreg.engine.engine import Engine
 from hookreg.explain.hosted import WatchedTask
 from hookreg.explain.nan.alarms import Alarms, nonfinite_gradients
 from hookreg.explain.nan.wording import diagnose
-from hookreg.integrations.hosting import restore_statistics
+from hookreg.integrations.hosting import restore_statistics, start_training
 from hookreg.integrations.observer.models import Invocation, Model
 from hookreg.integrations.observer.observer import Observer, Paused
 from hookreg.integrations.observer.passes import BackwardPass
@@ -61,12 +61,7 @@ class ObservedRun:
         with self.running(), ExitStack() as stack:
             for buffers in filter(None, (model.buffers for model in prefixes)):
                 stack.enter_context(buffers.swapped_in())
-            engine.checkpointer.load_from_host(state)
-            engine.start()
-            if not self.task.in_phase:
-                engine.begin_phase()
-            engine.checkpointer.mark_saved()
-            engine.before_forward()
+            start_training(engine, state)
             self._alarms = Alarms(self.task.readings, self.task.base_model)
         for model in prefixes:
             model.buffers = None
@@ -269,13 +264,13 @@ class ObservedRun:
 
     @contextmanager
     def _divided_by(self, scale: float) -> Iterator[None]:
-        """Show the hooks gradients without a scaler's factor. Only a hook that modifies needs more
-        than their norms, and only then are they written to, by a power of two.
+        """Show the hooks the gradients without a GradScaler's scale, inside the block.
+
+        Only their norms are divided, unless a hook modifies gradients. Then the gradients
+        themselves are, by a power of two.
         """
-        task, factor = (
-            self.task,
-            2.0 ** round(math.log2(scale)) if scale and scale < math.inf else 1,
-        )
+        task = self.task
+        factor = 2.0 ** round(math.log2(scale)) if scale and scale < math.inf else 1
         gradients = [p.grad for _, p in task.trained_parameters if p.grad is not None]
         if factor == 1 or not (gradients and self.engine.hooks.may_modify_gradients):
             if factor != 1:

@@ -17,7 +17,10 @@ _COMPARING = ("sub", "rsub", "eq", "_loss", "entropy")  # whose other operand is
 
 
 class ScoreCode:
-    """Follows the tensors that come from an evaluated model's outputs, as `LossCode` hears them."""
+    """Records the torch functions that are applied to an evaluated model's outputs.
+
+    `LossCode` intercepts the calls, and passes each to `hear`.
+    """
 
     def __init__(self, record: ScriptRecord) -> None:
         self._record = record
@@ -26,7 +29,7 @@ class ScoreCode:
         self.is_on = False
 
     def follow(self, model: ModelRecord, outputs: Iterable[Tensor]) -> bool:
-        """Follow a call's outputs if it is of the model's first evaluation, and return whether."""
+        """Follow a call's outputs in the model's first evaluation. Return False in any other."""
         self.is_on = self._left > 0 and not model.is_scored
         model.is_scored |= model.evaluations.total() >= MAX_CALLS
         for output in outputs if self.is_on else ():

@@ -42,9 +42,8 @@ class ScriptWatch:
         self._calls_before = 0  # at the latest backward pass
         self._unset_passes = weakref.WeakKeyDictionary[Any, float]()  # by sampler, at epoch 0
         self._schedulers = weakref.WeakSet[Any]()
-        self._taken: deque[tuple[int, int]] = deque(
-            maxlen=64
-        )  # first tensors' ids, and the updates
+        # For each recent state dict: its first tensor's id, and the updates made by then.
+        self._taken: deque[tuple[int, int]] = deque(maxlen=64)
 
     def optimizer(self, optimizer: Optimizer, line: str | None = None) -> OptimizerRecord:
         """Return an optimizer's record, which is new if the optimizer is. `line` has built it."""
@@ -174,6 +173,12 @@ class ScriptWatch:
             if pairs and all(_are_same(*pair) for pair in pairs):
                 record.updates_since_alias = self.record.updates - taken
         self.record.loads.append(record)
+
+    def note_early_loads(self, loads: Iterable[tuple[Any, ...]]) -> None:
+        """Record the calls of `load_state_dict` that sitecustomize.py saw before hookreg began."""
+        for reference, *load in loads:
+            if (module := reference()) is not None:
+                self.note_load(module, *load)
 
 
 def _compare_inputs(model: Model, reached: Sequence[Invocation], calls_before: int) -> None:

@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
-import atexit
-import multiprocessing.util
+import multiprocessing
 import os
 import sys
 from collections.abc import Iterable
 from contextlib import chdir
+from functools import partial
 from typing import Any, NoReturn
 
 from hookreg._internal import rng
 from hookreg.core.errors import TrainingAborted
 from hookreg.integrations.hosted_task import observer_config
+from hookreg.integrations.hosting import at_process_end
 from hookreg.integrations.hosts import WATCH
 from hookreg.integrations.watching.folders import CommandFolder
 from hookreg.integrations.watching.watch import ACTIVE, Watcher
@@ -55,7 +56,7 @@ class ProcessWatcher(Watcher):
             self.end(self._exit)
 
 
-def watch_process(settings: dict[str, Any], loads: Iterable[tuple[Any, ...]] = ()) -> None:
+def watch_process(settings: dict[str, Any], loads: Iterable[tuple[Any, ...]]) -> None:
     """Begin to watch, with the command's settings and the state dicts that were loaded so far."""
     if ACTIVE:
         return
@@ -63,12 +64,8 @@ def watch_process(settings: dict[str, Any], loads: Iterable[tuple[Any, ...]] = (
         cfg = observer_config(settings["overrides"], WATCH, ())
     watcher = ProcessWatcher(cfg, CommandFolder.of(settings), opens_debugger=settings["pdb"])
     ACTIVE.append(watcher)
-    for reference, *load in loads:
-        if (module := reference()) is not None:
-            watcher.note_early_load(module, *load)
-    atexit.register(watcher.end_with_process, os.getpid())
-    # A child of multiprocessing leaves without the exit handlers.
-    multiprocessing.util.Finalize(None, watcher.end_with_process, [os.getpid()], exitpriority=0)
+    watcher.script.note_early_loads(loads)
+    at_process_end(partial(watcher.end_with_process, os.getpid()))
     sys.exit = _NotingExit(watcher)
 
 

@@ -77,12 +77,7 @@ class RankFacts:
             self.epochs += is_new
             self.skipped += max(loaded.number - (0 if is_new else self._number + 1), 0)
             self._source, self._number = loaded.source, loaded.number
-            rows = [
-                len(x)
-                for call in calls
-                for x in tensors_in((call.call.args, call.call.kwargs))
-                if is_dense(x) and x.ndim
-            ]
+            rows = [len(x) for x in _dense_arguments(each) if x.ndim]
             if loaded.count in rows:  # or each rank takes its own part of one batch
                 self._note_samples(loaded)
         self._passes += 1
@@ -90,8 +85,7 @@ class RankFacts:
         if self._passes % _PACE_EVERY == 0:
             facts.steps, facts.steps_from = [], self._passes
         if len(facts.steps) < MAX_STEPS:
-            given = [x for call in calls for x in tensors_in((call.call.args, call.call.kwargs))]
-            given = [x for x in given if is_dense(x) and not x.requires_grad]
+            given = [x for x in _dense_arguments(each) if not x.requires_grad]
             if len(facts.inputs) < FIRST_INPUTS:
                 facts.inputs = [*facts.inputs, crc32(repr(checksums(given)).encode())]
             step = Step(
@@ -125,7 +119,7 @@ class RankFacts:
             self.version += 1
 
     def before_update(self, optimizer: Optimizer) -> None:
-        """Take a snapshot's first half, if this is the first optimizer and one is due."""
+        """Count a step of the first optimizer. If due, checksum some weights and gradients."""
         if self._optimizer is None:
             self._optimizer = id(optimizer)
             self._survey(optimizer)
@@ -148,11 +142,11 @@ class RankFacts:
             )
 
     def after_update(self, optimizer: Optimizer) -> None:
-        if (snapshot := self._open) is not None and self._optimizer == id(optimizer):
-            self._open, snapshot.after = None, checksums(self._parameters(optimizer))
-            self.record.snapshots = snapshots.kept_with(self.record.snapshots, snapshot)
-            self.version += 1
         if self._optimizer == id(optimizer):
+            if (snapshot := self._open) is not None:
+                self._open, snapshot.after = None, checksums(self._parameters(optimizer))
+                self.record.snapshots = snapshots.kept_with(self.record.snapshots, snapshot)
+                self.version += 1
             self._left = self._doubted_weights(optimizer)
         self._began = time.perf_counter()
 
@@ -174,7 +168,7 @@ class RankFacts:
         return [held[n] for n in self._chosen if n < len(held)]
 
     def _note_sync(self) -> None:
-        """Tell an update that has missed the averaging from local SGD, which means to."""
+        """Record an update whose gradients DDP has not averaged, unless it looks like local SGD."""
         facts, roles = self.record, self.record.roles
         if self._is_synced:
             if len(self._unsynced) == 1 and facts.unsynced is None:
@@ -225,6 +219,11 @@ class RankFacts:
         chosen = self._parameters(optimizer)
         self.record.names = [names.get(p, f"parameter {n}")[:200] for n, p in enumerate(chosen)]
         self.record.roles = [roles.get(p, equality.LOCAL) for p in chosen]
+
+
+def _dense_arguments(each: BackwardPass) -> list[Tensor]:
+    given = [(x.call.args, x.call.kwargs) for x in each.invocations]
+    return [x for x in tensors_in(given) if is_dense(x)]
 
 
 def _name_of(group: Any) -> str:

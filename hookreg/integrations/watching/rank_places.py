@@ -19,9 +19,10 @@ from hookreg.explain.ranks.records import Collective, Status
 
 
 class RankPlaces:
-    """Reads the status of the thread that made it, and leaves that as last words before a wait.
+    """Tells where the thread that constructs it is: in a backward pass, a collective or the script.
 
-    `counted` adds the rank's counts to a status.
+    Before each wait it writes that to `last_words()`, in case the rank dies there. `counted` adds
+    the rank's counts of steps and batches to a status.
     """
 
     def __init__(

@@ -1,4 +1,4 @@
-"""One rank of a watched script, as the exchange between the ranks sees it."""
+"""One rank of a watched script, which tells the other ranks its progress through their store."""
 
 from __future__ import annotations
 
@@ -47,7 +47,7 @@ define_kind(
 
 
 class WatchedRank:
-    """Joins the exchange once the script has a process group, and leaves it before that ends."""
+    """Runs an `Exchange` with the other ranks for as long as the script has a process group."""
 
     def __init__(
         self,

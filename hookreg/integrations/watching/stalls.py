@@ -38,7 +38,7 @@ class StallWatch:
         self._workers.close()
 
     def _is_spoken_for(self, place: str, since: float) -> bool:
-        """Return whether a verdict on all ranks covers this stall, or may yet do so."""
+        """Return whether a report on all ranks' places explains this stall, or may yet do so."""
         if (asked := self._asked_at()) is None:
             return False
         is_early = time.monotonic() < since + self._timeout + _GRACE_SECONDS

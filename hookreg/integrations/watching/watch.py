@@ -33,7 +33,7 @@ from hookreg.detect.untrained import has_tried_to_train
 from hookreg.distributed.group import own_rank
 from hookreg.engine.logs import logging_for
 from hookreg.explain.debugger import open_debugger
-from hookreg.integrations.hosting import StopRequested, ends_script
+from hookreg.integrations.hosting import Arguments, StopRequested, ends_script, with_wrapped_closure
 from hookreg.integrations.hosts import snapshot_bytes
 from hookreg.integrations.observer.crashes import locate
 from hookreg.integrations.observer.models import Invocation, Model, callers
@@ -50,7 +50,6 @@ from hookreg.integrations.watching.stalls import StallWatch
 from hookreg.integrations.watching.trial import Trial, needs_trial
 from hookreg.runs.folder import summary
 
-Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 ACTIVE: list[Watcher] = []  # of this process: none or one
 
 
@@ -73,7 +72,8 @@ class Watcher(PassListener):
         self.folder, self._opens_debugger = folder, opens_debugger
         self._snapshot_bytes = snapshot_bytes(cfg.HOOKS)
         self._observer = PassObserver(self, cfg.HOOKS.EVIDENCE_MB)
-        self._observer.script.record.has_several_runs = True
+        self.script = self._observer.script
+        self.script.record.has_several_runs = True
         self.runs = Runs(cfg, self._observer, folder)
         self._rank = WatchedRank(
             self._observer, folder, cfg.DDP.stall_timeout, self._report, self.runs.notice
@@ -101,10 +101,6 @@ class Watcher(PassListener):
         self.hooks.callback(self._rank.listening.close)
         self._observer.start()
         self._rank.join()
-
-    def note_early_load(self, *load: Any) -> None:
-        """Record a `load_state_dict` from before the watching began, as `note_load` takes it."""
-        self._observer.script.note_load(*load)
 
     def stopping(self, reason: BaseException) -> BaseException:
         """Return the exception that carries a guard's stop, or a hook's, out of the script."""
@@ -182,7 +178,7 @@ class Watcher(PassListener):
             self._report(incident)
 
     def _before_any_step(self, model: Model) -> list[ObservedRun]:
-        """Open a run for a model that no optimizer steps, once it shows why."""
+        """Open a run for a model with no optimizer step, if it is updated by hand or has NaNs."""
         if not (model.passes and model.root.training) or model.passes[-1].is_used:
             return []
         # An optimizer that is not watched also changes weights.
@@ -250,12 +246,10 @@ class Watcher(PassListener):
                 return None
         except Exception as error:
             self.on_error(error)
-        if callable(closure := kwargs.get("closure")):
-            return args, kwargs | {"closure": partial(self._evaluate, optimizer, closure)}
-        if len(args) > 1 and callable(args[1]):
-            return (args[0], partial(self._evaluate, optimizer, args[1]), *args[2:]), kwargs
-        self._check(optimizer)
-        return None
+        wrapped = with_wrapped_closure(args, kwargs, self._evaluate, optimizer)
+        if wrapped is None:
+            self._check(optimizer)
+        return wrapped
 
     def _evaluate(self, optimizer: Optimizer, closure: Callable[[], Any]) -> Any:
         """Run and check a closure as a step of its own, since weights may change between calls."""
@@ -289,11 +283,11 @@ class Watcher(PassListener):
         parameters = [p for group in optimizer.param_groups for p in group["params"]]
         if all(p.grad is None for p in parameters):
             events = (event for event, _ in reversed(self._observer.events))
-            self._observer.script.note_idle_step(optimizer, events)
+            self.script.note_idle_step(optimizer, events)
             return
         run, broken = None, {}
         try:
-            self._observer.script.note_step(optimizer, self._observer.events[-1][0].line)
+            self.script.note_step(optimizer, self._observer.events[-1][0].line)
             if shards.has_shards(parameters):
                 broken = broken_shards(optimizer, asks_ranks=self._skips)
             run = self.runs.for_optimizer(optimizer)
@@ -402,7 +396,7 @@ class Watcher(PassListener):
             latest = self._observer.latest
             if latest is not None and latest.model.is_alive:
                 self._run_of(latest.model).explain_exit(latest)
-        script = self._observer.script.record
+        script = self.script.record
         has_tried = has_tried_to_train(script)
         is_worth_a_run = own_rank() == 0 and (type(self) is Watcher or has_tried)
         if not runs.count and (self._early_stalls or is_worth_a_run):
@@ -425,10 +419,10 @@ class Watcher(PassListener):
         return next(iter(self.runs.of(model)), None) or self.runs.without_optimizer([model])
 
     def _explain(self, error: Exception) -> None:
-        stage, invocations = locate(error, self._observer)
-        runs, run = self.runs, self._checked
         if isinstance(error, TrainingAborted):
             return
+        stage, invocations = locate(error, self._observer)
+        runs, run = self.runs, self._checked
         if run is not None:
             stage, invocations = "optimizer", []
         elif invocations:
