@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 import weakref
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
@@ -45,7 +45,7 @@ class Room:
 
 
 class CallRecorder:
-    """Hears the modules inside one call by a script, from `start` until `finish`."""
+    """Records the tensors of each module in one call of a model, from `start` until `finish`."""
 
     def __init__(self, names: Mapping[nn.Module, str], device: torch.device, room: int) -> None:
         self._names, self._device, self.room = names, device, Room(room)
@@ -139,11 +139,3 @@ def _by_place(tensors: Sequence[Tensor]) -> dict[str, Tensor]:
     arrays, scalars = ([x for x in tensors if bool(x.ndim) == has] for has in (True, False))
     found = {str(n): x for n, x in enumerate(arrays[:_MAX_TENSORS])}
     return found | {f"scalar {n}": x for n, x in enumerate(scalars[:_MAX_TENSORS])}
-
-
-def extended(whole: Pass, part: Pass) -> Iterator[Entry]:
-    """Append a call's sketches to a pass's, and yield its entries with their new numbers."""
-    offset = len(whole.sketches)
-    whole.sketches += part.sketches
-    for entry in part.entries:
-        yield entry.model_copy(update={"sketch": entry.sketch + offset})

@@ -1,10 +1,10 @@
-"""Recording a few updates of a script from what the observer hears."""
+"""Dividing a script's passes and optimizer steps into updates, and recording a few of those."""
 
 from __future__ import annotations
 
 import threading
 import weakref
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
 from typing import Any
@@ -18,19 +18,17 @@ from torch.optim.optimizer import (
     register_optimizer_step_pre_hook,
 )
 
-from hookreg._internal import graphs
 from hookreg._internal.lines import quoted, users_line
-from hookreg._internal.modules import all_parameters, named_modules, plain_name
-from hookreg._internal.shards import is_shard
+from hookreg._internal.modules import all_parameters
 from hookreg.core.errors import first_line
 from hookreg.distributed.group import own_rank, world_size
-from hookreg.explain.diff import sketches
-from hookreg.explain.diff.names import owner_of
-from hookreg.explain.diff.recording import Entry, Operation, Pass, Sketch, State, Update
+from hookreg.explain.diff.recording import Update
 from hookreg.explain.diff.tolerance import coarsest
 from hookreg.explain.ranks.snapshots import checksums, spread_over
 from hookreg.integrations.diffing import settings
-from hookreg.integrations.diffing.calls import CallRecorder, Room, extended
+from hookreg.integrations.diffing.calls import CallRecorder, Room
+from hookreg.integrations.diffing.passes import add_calls, add_loss, new_pass
+from hookreg.integrations.diffing.states import StateRecorder, full_name, module_names
 from hookreg.integrations.hosting import Arguments, with_wrapped_closure
 from hookreg.integrations.observer.models import Invocation, Model
 from hookreg.integrations.observer.passes import BackwardPass, PassListener, PassObserver
@@ -39,15 +37,7 @@ from hookreg.integrations.watching import discovery
 
 NUMBERS = 3_000_000  # in a recording, half of them for the forward passes. Each takes 20 bytes
 MAX_PASSES = 4096  # of one update
-_MAX_MODULES, _MAX_OPERATIONS, _MAX_TARGETS = 4096, 64, 8
 _EVIDENCE_MB = 256
-# The autograd nodes of functions whose gradient jumps.
-_KINKS = frozenset(
-    {"Abs", "AdaptiveMaxPool2D", "Amax", "Amin", "Clamp", "ClampMax", "ClampMin", "Hardtanh"}
-    | {"Hardswish", "Hardsigmoid", "LeakyRelu", "Max", "MaxPool2DWithIndices", "Maximum", "Min"}
-    | {"MaxPool3DWithIndices", "Minimum", "PreluKernel", "Relu", "Sort", "Threshold", "Topk"}
-    | {"Where", "CompiledFunction", "CheckpointFunction"}  # these may hide any
-)
 
 
 class Recorder(PassListener):
@@ -80,10 +70,11 @@ class Recorder(PassListener):
     def _begin_update(self, number: int) -> None:
         self.place = own_rank(), world_size()  # for when the process group has gone
         self._update, self._passes = Update(number=number), 0
-        self._is_close = number >= self._first
-        self._numbers = NUMBERS // 2 // (self._last - self._first + 1)
-        self._room = Room(self._numbers // world_size())
-        self._stepped, self._begun = {}, set[Model]()
+        self._is_recorded = number >= self._first
+        numbers = NUMBERS // 2 // (self._last - self._first + 1)
+        self._room = Room(numbers // world_size())
+        self._states = StateRecorder(self._update, self._observer, numbers)
+        self._stepped = {}
 
     def accepts(self, model: nn.Module) -> bool:
         if discovery.has_flat_shards(model):
@@ -100,15 +91,12 @@ class Recorder(PassListener):
 
     def on_call(self, invocation: Invocation, line: str) -> None:
         self._stop_call()
-        if not (self._is_close and torch.is_grad_enabled()):
+        if not (self._is_recorded and torch.is_grad_enabled()):
             return
         model, self.device = invocation.model, invocation.model.device
-        names = _module_names(model)
-        if model not in self._begun:
-            self._begun.add(model)
-            self._note_model(model, names)
-        self._call = CallRecorder(names, model.device, self._room.numbers)
-        name = _joined(model, invocation.name)
+        self._states.note_model(model)
+        self._call = CallRecorder(module_names(model), model.device, self._room.numbers)
+        name = full_name(model, invocation.name)
         self._call.start(name, model.root, invocation.call, quoted(line))
 
     def _stop_call(self) -> None:
@@ -121,30 +109,16 @@ class Recorder(PassListener):
             call.finish(output)
             self._call, self._calls[invocation] = None, call
 
-    def _note_model(self, model: Model, names: Mapping[nn.Module, str]) -> None:
-        """Record the settings and the buffers of a model, before its first call in an update."""
-        if own_rank():
-            return
-        for module, name in list(names.items())[:_MAX_MODULES]:
-            self._update.modules[name] = settings.of_module(module, is_root=module is model.root)
-        for name, buffer in _buffers(model):
-            self._update.buffers[name] = State(before=sketches.sketch_of(buffer, width=64))
-
     def before_backward(self, each: BackwardPass) -> None:
         self.close_update()
-        if not self._is_close or each.loss is None:
+        if not self._is_recorded or each.loss is None:
             return
-        if not self._update.passes:
+        if is_first := not self._update.passes:
             self._update.events["gradients left from before"] = self._has_old_gradients()
-        record = Pass(loss=float(each.loss.detach()), line=self._line_of("backward"))
-        for call in filter(None, map(self._calls.get, each.invocations)):
-            self._room.was_short |= call.room.was_short
-            if all([*map(self._room.take_for, call.record.sketches)]) or not self._update.passes:
-                record.samples = record.samples or call.record.samples
-                record.entries += extended(record, call.record)
-        self._note_loss(record, each)
-        kinds = map(graphs.operation, graphs.graph_nodes(each.loss))
-        record.has_kinks = not _KINKS.isdisjoint(kinds)
+        record = new_pass(each.loss, self._line_of("backward"))
+        calls = filter(None, map(self._calls.get, each.invocations))
+        add_calls(record, calls, self._room, is_first=is_first)
+        add_loss(record, each.operations or [], self._room)
         self._update.passes.append(record)
 
     def after_backward(self, each: BackwardPass) -> None:
@@ -158,21 +132,6 @@ class Recorder(PassListener):
         )
         gradients = (p.grad for p in parameters if type(p.grad) is Tensor and not p.grad.is_sparse)
         return bool(next(gradients, torch.zeros(())).any())
-
-    def _note_loss(self, record: Pass, each: BackwardPass) -> None:
-        targets = 0
-        for operation in (each.operations or [])[-_MAX_OPERATIONS:] if self._room.take(64) else ():
-            line, own = quoted(operation.line), settings.of_operation(operation)
-            record.operations.append(Operation(name=operation.name, line=line, settings=own))
-            data = (x.value for x in operation.operands if not (x.requires_grad or x.source))
-            for value in (x for x in data if x is not None and x.ndim and sketches.can_sketch(x)):
-                sketch, targets = sketches.sketch_of(value, record.samples), targets + 1
-                if targets <= _MAX_TARGETS and self._room.take_for(sketch):
-                    fields: Any = {"sketch": len(record.sketches), "precision": sketch.dtype}
-                    record.entries.append(
-                        Entry(role="target", module="", place="", line=line, **fields)
-                    )
-                    record.sketches.append(sketch)
 
     def _line_of(self, name: str) -> str:
         events = (event for event, _ in reversed(self._observer.events) if event.name == name)
@@ -214,56 +173,11 @@ class Recorder(PassListener):
             or (found_inf is not None and found_inf)
         ):
             return
-        self._has_noted, update = True, self._update
-        if not self._is_close:
-            return
-        discovery.models_of(optimizer, self._observer)
-        update.line, scale = update.line or line, getattr(optimizer, "grad_scale", None)
-        held, script = list(groups), self._observer.script.record
-        chosen = [held[n].grad for n in spread_over(held) if not is_shard(held[n])]
-        update.gradients = update.gradients or crc32(repr(checksums(chosen)).encode())
-        for name, parameter in self._parameters(held).items():
-            state = update.parameters.get(name)
-            if state is None and (before := self._sketch(parameter)) is not None:
-                state = update.parameters[name] = State(before=before)
-            # Another optimizer's gradients may be left over, to be cleared before its step.
-            is_loose = not any(id(parameter) in x.parameter_ids for x in script.optimizers)
-            if parameter in groups or (is_loose and not self._stepped):
-                gradient = self._sketch(parameter.grad)
-                if gradient is not None and scale is not None:
-                    gradient = sketches.combined(gradient, (1 / float(scale), gradient))
-                if state is not None:
-                    state.gradient, state.group = gradient, groups.get(parameter)
-
-    def _parameters(self, held: Sequence[Tensor]) -> dict[str, Tensor]:
-        """Return the parameters of all models, and any others that are held, in order of use."""
-        names: dict[Tensor, str] = {}
-        for model in (x for x in self._observer.models if x.is_alive):
-            for name, parameter in model.root.named_parameters():
-                names.setdefault(parameter, _joined(model, plain_name(name)))
-        loose = (p for p in held if p not in names)
-        names |= {p: f"optimizer {len(self._stepped) + 1}.{n}" for n, p in enumerate(list(loose))}
-        used = [
-            x.module for each in self._update.passes[:1] for x in each.entries if x.role == "output"
-        ]
-        turns = {name: number for number, name in reversed(list(enumerate(used)))}
-
-        def turn(name: str) -> int:
-            return turns.get(name, len(used)) if name in turns or not name else turn(owner_of(name))
-
-        self._width = max(min(self._numbers // 3 // len(names) - 48, sketches.WIDTH), 16)
-        self._width = 1 << self._width.bit_length() - 1
-        room = self._numbers // 3 // (self._width + 48)
-        self._update.is_cut |= len(names) > room
-        return {name: p for p, name in sorted(names.items(), key=lambda x: turn(x[1]))[:room]}
-
-    def _sketch(self, tensor: Any) -> Sketch | None:
-        """Return a parameter's sketch on rank 0. All ranks must come here, to gather any shards."""
-        if is_shard(tensor):
-            with torch.no_grad():
-                tensor = tensor.full_tensor()
-        is_wanted = tensor is not None and not own_rank() and sketches.can_sketch(tensor)
-        return sketches.sketch_of(tensor, width=self._width) if is_wanted else None
+        self._has_noted = True
+        if self._is_recorded:
+            discovery.models_of(optimizer, self._observer)
+            self._update.line = self._update.line or line
+            self._states.before_step(optimizer, len(self._stepped) + 1)
 
     def _after_step(self, optimizer: Optimizer, *_: object) -> None:
         if not torch.compiler.is_compiling() and optimizer is self._stepping:
@@ -273,11 +187,9 @@ class Recorder(PassListener):
 
     def _note_step(self, optimizer: Optimizer) -> None:
         held = list(settings.of_groups(optimizer))
-        for name, parameter in self._parameters(held).items() if self._is_close else ():
-            after = self._sketch(parameter)
-            if name in self._update.parameters:
-                self._update.parameters[name].after = after
-        if not (self._is_close or self._stepped):
+        if self._is_recorded:
+            self._states.after_step(held, len(self._stepped) + 1)
+        elif not self._stepped:
             self.earlier.append(crc32(repr(checksums(held[n] for n in spread_over(held))).encode()))
         self._stepped[id(optimizer)] = optimizer
         stepped = {p for x in self._stepped.values() for p in settings.of_groups(x)}
@@ -294,13 +206,8 @@ class Recorder(PassListener):
         update = self._update
         self._earlier_steps.add(frozenset(self._stepped))
         self._note_events(update)
-        if self._is_close:
-            for model in (x for x in self._observer.models if x.is_alive):
-                if model not in self._begun:  # its calls were compiled, or had no gradients
-                    self._note_model(model, _module_names(model))
-                for name, buffer in _buffers(model):
-                    if name in update.buffers:
-                        update.buffers[name].after = sketches.sketch_of(buffer, width=64)
+        if self._is_recorded:
+            self._states.finish()
             update.is_cut |= self._room.was_short
             self.updates.append(update)
         self._begin_update(update.number + 1)
@@ -308,15 +215,13 @@ class Recorder(PassListener):
             self._on_done(None)
 
     def _note_events(self, update: Update) -> None:
-        count, self._events_seen = (
-            self._observer.event_count - self._events_seen,
-            self._observer.event_count,
-        )
+        count = self._observer.event_count - self._events_seen
+        self._events_seen += count
         events = [event for event, _ in self._observer.events][-count:] if count else []
         limits = [x.value[1] if x.value else "by value" for x in events if x.name == "clip"]
         names = [x.name for x in events]
         update.events["the limit of clipping"] = limits[-1] if limits else None
-        update.events["loads of a state dict"] = len(self._observer.script.record.loads)
+        update.events["loads of a state dict"] = len(self.script.record.loads)
         update.events["loss scaling"] = "scale" in names
         skipped = names.count("scaler_update") - (update.number > 1) if "scale" in names else 0
         update.events["updates that a scaler has skipped"] = max(skipped, 0)
@@ -329,17 +234,3 @@ def _evaluate_before(after: Callable[[], None], closure: Callable[[], Any]) -> A
     loss = closure()
     after()
     return loss
-
-
-def _joined(model: Model, name: str) -> str:
-    return f"{model.record.label}.{name}".rstrip(".")
-
-
-def _module_names(model: Model) -> dict[nn.Module, str]:
-    return {module: _joined(model, name) for name, module in named_modules(model.root).items()}
-
-
-def _buffers(model: Model) -> Iterator[tuple[str, Tensor]]:
-    for name, buffer in list(model.root.named_buffers())[:_MAX_MODULES]:
-        if sketches.can_sketch(buffer):
-            yield _joined(model, plain_name(name)), buffer
