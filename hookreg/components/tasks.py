@@ -46,14 +46,9 @@ class OwnLoss(Task):
         return batch
 
     def compute_loss(self, output: Any, batch: Any) -> Tensor | Mapping[str, Any] | None:
-        is_plain = type(output) in (tuple, list)
-        loss = (
-            output
-            if isinstance(output, Tensor)
-            else output[0]
-            if is_plain
-            else _field(output, "loss")
-        )
+        if isinstance(output, Tensor):
+            return output
+        loss = output[0] if type(output) in (tuple, list) else _field(output, "loss")
         if loss is None and self.train:
             raise ConfigError(
                 f"This TASK takes the loss from the model, which returned none for a batch of "

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.utils.data import ConcatDataset, Subset
 
 from hookreg._internal import rng
-from hookreg._internal.trees import named_tensors
+from hookreg._internal.trees import tensors_in
 from hookreg.components.data.in_memory import apply_transforms
 from hookreg.components.data.subsets import whole
 from hookreg.core.errors import ConfigError
@@ -114,14 +114,12 @@ def _centred(step: Any) -> list[Any]:
     Only the random crops of torchvision and timm get a center crop.
     """
     name, library = type(step).__name__, type(step).__module__.partition(".")[0]
-    if library not in ("torchvision", "timm") or not name.startswith(
-        ("RandomCrop", "RandomResizedCrop")
-    ):
+    is_crop = name.startswith(("RandomCrop", "RandomResizedCrop"))
+    if not is_crop or library not in ("torchvision", "timm"):
         return []
     transforms = importlib.import_module("torchvision.transforms")
-    return [transforms.Resize(max(step.size))] * ("Resized" in name) + [
-        transforms.CenterCrop(step.size)
-    ]
+    crop = transforms.CenterCrop(step.size)
+    return [transforms.Resize(max(step.size)), crop] if "Resized" in name else [crop]
 
 
 def _draws(function: Callable[[], Any]) -> tuple[Any, bool]:
@@ -137,5 +135,5 @@ def _tensors(dataset: Any, first: int = 0) -> list[Tensor]:
     """
     for index in range(first, min(len(dataset), _PROBED)):
         with suppress(Exception):
-            return [x for _, x in named_tensors(dataset[index]) if x.layout is torch.strided]
+            return [x for x in tensors_in(dataset[index]) if x.layout is torch.strided]
     return []

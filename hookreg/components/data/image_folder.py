@@ -198,11 +198,12 @@ def images_for_testing(
             "into a folder for each class, or set TEST_MODEL=false."
         )
     classes = _classes_of(training, folder)
-    if classes is None and splits.train is not None and not is_whole:
-        classes = _class_names([path.name for path in subfolders(splits.train)])
-    if training is None and splits.train is not None and not is_whole:
-        with suppress(ConfigError):  # only its scale is needed
-            training = ImageFolder(splits.train, None, size, None, max_value)
+    if splits.train is not None and not is_whole:
+        if classes is None:
+            classes = _class_names([path.name for path in subfolders(splits.train)])
+        if training is None:
+            with suppress(ConfigError):  # only its scale is needed
+                training = ImageFolder(splits.train, None, size, None, max_value)
     images = ImageFolder(folder, classes, size, transform, max_value, _whites_of(training))
     images.notices += splits.test_notices * (role == "test")
     if classes is None:

@@ -109,14 +109,11 @@ class Listing:
             return None
         total = sum(len(paths) for _, paths in kinds)
         reasons = some(f"{len(paths)} {why} ({self._example(paths)})" for why, paths in kinds)
-        return f"{self.folder}: {counted(total, 'file')} left out: {reasons}."
+        files = "1 file is" if total == 1 else f"{total} files are"
+        return f"{self.folder}: {files} left out: {reasons}."
 
     def _example(self, paths: list[Path]) -> str:
         return names([paths[0].relative_to(self.folder)]) + (", ..." if paths[1:] else "")
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count} {noun} is" if count == 1 else f"{count} {noun}s are"
 
 
 def names(items: Iterable[object]) -> str:

@@ -110,9 +110,9 @@ def _by_shared_classes(folders: list[Path]) -> dict[str, list[Path]] | None:
     sharing = [path for path in folders if _classes(path) & classes]
     if not all(path in named for path in sharing):
         return None
-    roles = {wanted: [path for path in sharing if named[path] == wanted] for wanted in _ROLES}
-    if len(named) == len(folders):  # then one with no labels is a split too
-        roles = {wanted: [path for path in named if named[path] == wanted] for wanted in _ROLES}
+    # If all are named as splits, then one with no labels is a split too.
+    splits = folders if len(named) == len(folders) else sharing
+    roles = {wanted: [path for path in splits if named[path] == wanted] for wanted in _ROLES}
     return roles if roles["test"] + roles["val"] else None
 
 

@@ -23,12 +23,8 @@ def input_shape(data: Any) -> tuple[int, ...]:
     dataset = _samples(data, "input_shape")
     first = next(iter(dataset)) if isinstance(dataset, IterableDataset) else dataset[0]
     given = _pair(first, "input_shape")[0]
-    has_views = isinstance(given, list | tuple) and getattr(given[0], "ndim", 0) > 0
-    return tuple(
-        torch.as_tensor(
-            given[0] if has_views and isinstance(given[0], torch.Tensor) else given
-        ).shape
-    )
+    has_views = isinstance(given, list | tuple) and isinstance(given[0], Tensor) and given[0].ndim
+    return tuple(torch.as_tensor(given[0] if has_views else given).shape)
 
 
 def num_classes(data: Any, loss: object = None) -> int:

@@ -83,9 +83,8 @@ class ViewTask(Task):
 
     loss: ViewLoss
     views: RandomViews
-    task_traits = Traits(
-        follows_loss=False
-    )  # counting the labels that the loss makes would cost a device sync
+    # Counting the labels that the loss makes would cost a device sync.
+    task_traits = Traits(follows_loss=False)
 
     def prepare(self, batch: BatchRecord) -> ViewBatch:
         given = batch_part(batch.sample, "input")

@@ -96,10 +96,8 @@ def _run_probes(bench: Bench) -> None:
                 # A probe's experiment says more than a detector's warning of the same fault.
                 bench.found[:] = [x for x in bench.found if x.kind != incident.kind]
                 bench.found.append(incident)
-            _say(
-                "ok" if incident is None else "found" if incident in bench.found else "ignored",
-                what,
-            )
+            result = "found" if incident in bench.found else "ignored"
+            _say("ok" if incident is None else result, what)
 
 
 class _OneStep(Hook):

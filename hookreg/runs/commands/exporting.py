@@ -47,6 +47,7 @@ def export(saved: SavedRun, out: Path, *, ema: bool) -> None:
         load_into(model, saved, content, ema=ema)
     with writing_in(out if out.is_dir() else out.parent, out) as scratch:
         new = scratch / f"new{out.suffix}"
+        files = {out: new}
         if is_file:
             weights = (
                 chosen_weights(saved, content, ema=ema)
@@ -54,7 +55,6 @@ def export(saved: SavedRun, out: Path, *, ema: bool) -> None:
                 else plain_state_dict(model)
             )
             _write_file(weights, new)
-            files = {out: new}
             if columns := saved.trained().columns:  # the weights are of no use without them
                 files[out.with_suffix(".columns.json")] = beside = scratch / "columns.json"
                 beside.write_text(json.dumps(asdict(columns), indent=2))
@@ -63,7 +63,6 @@ def export(saved: SavedRun, out: Path, *, ema: bool) -> None:
             new.mkdir()
             model.save_pretrained(new)  # type: ignore[operator, union-attr]
             outputs.publish_folder(new, out)
-            files = {out: new}
     written = " and ".join(map(str, files))
     print(as_plain_text(f"Wrote {describe_choice(saved, content, ema=ema)}, to {written}."))
 
@@ -75,12 +74,8 @@ def _model(saved: SavedRun, folder: Path | None) -> nn.Module:
         raise ConfigError(f"--out {folder} is a file, and save_pretrained needs a folder. {advice}")
     saved.require(["model"], "export")
     cfg = saved.config()
-    cfg.TEST_ONLY, cfg.TEST_MODEL, cfg.MACHINE.DEVICE, cfg.MODEL.COMPILE = (
-        False,
-        False,
-        "cpu",
-        False,
-    )
+    cfg.TEST_ONLY = cfg.TEST_MODEL = cfg.MODEL.COMPILE = False
+    cfg.MACHINE.DEVICE = "cpu"
     cfg.DATA.VAL.FRACTION, cfg.DATA.TRAIN.SAMPLER, cfg.METERS = None, None, {}
     cfg.MODEL.SYNC_BN_CONFIG.CONVERT_BN_TO_SYNC_BN = False
     no_method = ConfigError(f"This model has no save_pretrained to write a folder with. {advice}")

@@ -20,6 +20,7 @@ from hookreg.runs.commands.run import SavedRun
 from hookreg.runs.folder import launches, outcome
 from hookreg.runs.folder.location import FORK_FILE, fork_of
 from hookreg.runs.folder.outputs import writing_in
+from hookreg.runs.folder.ranking import is_own
 
 _HISTORY = ("metrics.jsonl", "steps.jsonl", "incidents.jsonl", "media.jsonl")
 
@@ -59,7 +60,7 @@ def _check_place(saved: SavedRun, into: Path) -> None:
     is_taken = into.exists() and (not into.is_dir() or any(into.iterdir()))
     if is_taken and not is_fork(into, saved.folder, saved.label):
         raise ConfigError(f"--into {into} exists, and is not empty. Choose a new folder.")
-    newest = next(filter(None, map(peek, reversed(checkpoints_in(saved.folder)))), saved.state)
+    newest = saved.newest_state() or saved.state
     if saved.state.get("run_id") not in (None, newest.get("run_id")) or not saved.read(peek):
         raise ConfigError(
             f"{saved.path} is not a checkpoint of this run. To start a new run from its weights, "
@@ -76,7 +77,7 @@ def _fill(folder: Path, saved: SavedRun, checkpoint: Path) -> dict[str, Any]:
     _link_as_step(checkpoint, folder, iteration)
     ended = read_json(source / outcome.FILE) or {}
     earlier = {iteration_of(path): path for path in checkpoints_in(source)}
-    if (best := peek(source / "best.pt").get("iteration")) == state["best_iteration"] is not None:
+    if peek(source / "best.pt").get("iteration") == state["best_iteration"] is not None:
         link(source / "best.pt", folder / "best.pt")
     for best in {state["best_iteration"], (ended.get("best") or {}).get("iteration")}:
         if best in earlier and best < iteration:
@@ -100,8 +101,8 @@ def _link_as_step(checkpoint: Path, folder: Path, iteration: int) -> None:
 
 def _copy_lines(source: Path, folder: Path, name: str, iteration: int) -> None:
     """Copy a file's lines up to an iteration, with the images and incidents that they name."""
-    lines = [x for x in read_lines(source / name) if x["iteration"] <= iteration]
-    if lines := [line for line in lines if "test_only" not in line]:
+    lines = [x for x in read_lines(source / name) if x["iteration"] <= iteration and is_own(x)]
+    if lines:
         write_file(folder / name, b"".join(map(as_line, lines)))
     named = [line.get("image" if name == "media.jsonl" else "path") for line in lines]
     for path in (*source.glob("media/*"), *source.glob("incidents/*")):

@@ -20,7 +20,7 @@ from torch.utils.data import DataLoader
 
 from hookreg._internal.files import scratch_folder
 from hookreg._internal.log import as_plain_text
-from hookreg._internal.trees import named_tensors, to_device
+from hookreg._internal.trees import tensors_in, to_device
 from hookreg.checkpoint.changed_buffers import ChangedBuffers
 from hookreg.checkpoint.data_identity import identify
 from hookreg.components.data.subsets import whole
@@ -175,11 +175,8 @@ def _forward(task: Task, batch: BatchRecord) -> Any:
         else:
             output = task.forward(task.prepare(replace(batch, sample=sample)))
     task.sections.enter("data")
-    return (
-        logits
-        if isinstance(task, OwnLoss) and (logits := logits_of(output)) is not None
-        else output
-    )
+    logits = logits_of(output) if isinstance(task, OwnLoss) else None
+    return output if logits is None else logits
 
 
 def _in_units(data: Any, output: Any) -> Any:
@@ -206,7 +203,7 @@ def _by_row(output: Any, size: int, time_first: bool) -> Any:
         return tensor if tensor.shape[:1] == (size,) else None
 
     kept = _plain(output, rows)
-    if next(named_tensors(kept), None) is None:
+    if not tensors_in(kept):
         raise ConfigError(
             f"The model's output has no tensor with a row for each of {size} samples."
         )
@@ -222,11 +219,8 @@ def _plain(value: Any, keep: Any) -> Any:
     if keep is None and type(value) in (bool, int, float, str):
         return value
     if isinstance(value, Tensor):
-        return (
-            None
-            if (kept := keep(value) if keep else value) is None
-            else kept.detach().to("cpu", copy=True)
-        )
+        kept = keep(value) if keep else value
+        return None if kept is None else kept.detach().to("cpu", copy=True)
     if is_dataclass(value) and not isinstance(value, Mapping):
         value = {member.name: getattr(value, member.name) for member in fields(value)}
     if hasattr(value, "_asdict"):

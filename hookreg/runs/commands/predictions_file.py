@@ -117,8 +117,6 @@ def _storage_offsets(path: Path) -> list[int]:
 
 def _write_at(file: BinaryIO, offset: int, tensor: Tensor) -> int:
     file.seek(offset)
-    return (
-        file.write(tensor.reshape(-1).contiguous().view(torch.uint8).numpy().data)
-        if tensor.numel()
-        else 0
-    )
+    if not tensor.numel():
+        return 0
+    return file.write(tensor.reshape(-1).contiguous().view(torch.uint8).numpy().data)

@@ -13,7 +13,7 @@ from hydra.core.hydra_config import HydraConfig
 from hydra.experimental.callback import Callback
 from omegaconf import DictConfig, OmegaConf
 
-from hookreg._internal.files import replacing, set_aside
+from hookreg._internal.files import set_aside, write_file
 from hookreg._internal.jsonl import append_line, read_json
 from hookreg._internal.log import as_plain_text
 from hookreg._internal.secrets import mask_arguments, mask_tree
@@ -118,9 +118,8 @@ def _writing_multirun_file() -> Iterator[None]:
         text = OmegaConf.to_yaml(mask_tree(OmegaConf.to_container(config))).encode()
         if f.exists():
             waiting.append((f, text, _jobs_recorded(f.parent)))
-            return
-        with replacing(f) as file:
-            file.write(text)
+        else:
+            write_file(f, text)
 
     OmegaConf.save = staticmethod(save)  # type: ignore[method-assign]
     try:
@@ -130,8 +129,7 @@ def _writing_multirun_file() -> Iterator[None]:
         for path, text, jobs in waiting:
             if _jobs_recorded(path.parent) > jobs and path.read_bytes() != text:
                 set_aside([path])
-                with replacing(path) as file:
-                    file.write(text)
+                write_file(path, text)
 
 
 def _jobs_recorded(folder: Path) -> int:

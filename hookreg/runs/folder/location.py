@@ -20,7 +20,7 @@ FORK_FILE = "fork.json"
 
 
 class RunFolder:
-    """This tracks a run's folder by its inode, because another run may take over its path."""
+    """Tracks a run's folder by its inode, because another run may take over its path."""
 
     def __init__(self, path: Path | None, *, claim: bool, on_loss: Callable[[str], None]) -> None:
         """Create the folder, and lock it if `claim` is true, as it is on one rank.

@@ -141,8 +141,5 @@ def _describe(error: BaseException | None, stop_reason: str | None) -> dict[str,
     if isinstance(error, TrainingAborted):
         return {"status": "aborted", "reason": str(error.incident), "kind": error.incident.kind}
     if not isinstance(error, Exception):
-        return {
-            "status": "interrupted",
-            "reason": repr(error),
-        }
+        return {"status": "interrupted", "reason": repr(error)}
     return {"status": "crashed", "reason": "".join(traceback.format_exception(error))}

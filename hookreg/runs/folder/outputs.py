@@ -76,12 +76,11 @@ class Outputs:
         """Move a new folder into place, or its files into the folder that exists."""
         files = {folder / x.relative_to(new): x for x in new.rglob("*") if not x.is_dir()}
         seal(new)
-        digests = {path: _digest(file) for path, file in files.items()}
         if os.path.lexists(folder):
             self.publish(files, refuses=True)
             return
-        for path, digest in digests.items():
-            self._add_receipt(path, digest)
+        for path, file in files.items():
+            self._add_receipt(path, _digest(file))
         replace_with(new, folder)
 
     def _add_receipt(self, path: Path, digest: str, detail: object = None) -> None:
@@ -90,7 +89,7 @@ class Outputs:
             append_bytes(self._folder / RECEIPTS, line.encode(), durable=True)
 
     def _details(self, path: Path, digest: str) -> list[str]:
-        """Return the details of this request's receipts for the file."""
+        """Return the hashed `detail` of each time that this request has written this very file."""
         key, lines = self._key(path, digest), []
         with suppress(OSError):
             lines = (self._folder / RECEIPTS).read_text(errors="replace").splitlines()

@@ -29,7 +29,16 @@ class Criterion(NamedTuple):
         return max(scored, key=lambda line: self.score(line) or 0, default=None)
 
 
-def split_of(phase: Any, split: Any) -> str:
+def is_own(line: Line) -> bool:
+    """Return whether the run wrote the line, and not a later `hookreg test` or `TEST_ONLY`."""
+    return "test_only" not in line
+
+
+def split_of(line: Line) -> str:
+    return split_name(line.get("phase"), line.get("split"))
+
+
+def split_name(phase: Any, split: Any) -> str:
     """Return the name of a metrics line's split, falling back on its phase.
 
     Older lines have no `split` field, or have a value that a hook logged under that name.
@@ -44,8 +53,8 @@ def deciding_lines(lines: Iterable[Line]) -> list[Line]:
     """
     by_split: dict[str, list[Line]] = {}
     for line in lines:
-        if "test_only" not in line and line.get("checkpoint") not in ("best", "last"):
-            by_split.setdefault(split_of(line.get("phase"), line.get("split")), []).append(line)
+        if is_own(line) and line.get("checkpoint") not in ("best", "last"):
+            by_split.setdefault(split_of(line), []).append(line)
     return by_split[min(by_split, key=lambda split: split == "train")] if by_split else []
 
 
@@ -69,7 +78,8 @@ def criterion(
     chosen = {str(keys.get(x)): keys[mode] for x, mode in given if keys.get(mode) in ("min", "max")}
     wanted = [keys.get(metric) for metric, _ in named]
     wanted.insert(0 if for_sweep else 1, keys.get("SWEEP.METRIC"))
-    for metric in map(str, [*filter(None, wanted), *_defaults(modes)]):
+    defaults = sorted(modes, key=lambda name: (name == "loss", name == "knn_top1"))
+    for metric in map(str, [*filter(None, wanted), *defaults]):
         plain = metric.partition(".")[0]
         guesses = chosen.get(metric), *map(modes.get, (metric, plain, plain.removesuffix("_ema")))
         mode = next((x for x in guesses if x in ("min", "max")), None)
@@ -78,7 +88,3 @@ def criterion(
         if for_sweep and metric == keys.get("SWEEP.METRIC"):  # no other metric stands in for it
             return None
     return None
-
-
-def _defaults(modes: Mapping[str, Any]) -> list[str]:
-    return sorted(modes, key=lambda name: (name == "loss", name == "knn_top1"))

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
-from itertools import groupby
 from pathlib import Path
 from typing import Any
 
@@ -56,7 +55,9 @@ def costly_lines(lines: Iterable[Line]) -> list[tuple[float, str, str]]:
 
 def rows(lines: Iterable[Line]) -> list[tuple[str, str]]:
     """Return at most MAX_LINES rows of a topic and a text. Only its first row names a topic."""
-    topics = {key: [x["text"] for x in own] for key, own in groupby(in_order(lines), _topic)}
+    topics = defaultdict[str, list[str]](list)
+    for line in in_order(lines):
+        topics[line["topic"]].append(line["text"])
     limit = MAX_LINES
     while sum(min(len(texts), limit) for texts in topics.values()) > MAX_LINES:
         limit -= 1
@@ -64,10 +65,6 @@ def rows(lines: Iterable[Line]) -> list[tuple[str, str]]:
         if len(texts) > limit:
             texts[limit - 1 :] = [f"and {len(texts) - limit + 1} more, in {FILE}"]
     return [("" if n else key, x) for key, texts in topics.items() for n, x in enumerate(texts)]
-
-
-def _topic(line: Line) -> str:
-    return str(line["topic"])
 
 
 def as_text(lines: Iterable[Line]) -> str:

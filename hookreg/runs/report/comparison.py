@@ -15,7 +15,7 @@ from hookreg.config.config_file import read_config
 from hookreg.config.schema import default_tree
 from hookreg.core.errors import ConfigError
 from hookreg.runs.folder import launches
-from hookreg.runs.folder.ranking import Criterion, Line, criterion, deciding_lines, split_of
+from hookreg.runs.folder.ranking import Criterion, Line, criterion, deciding_lines, is_own, split_of
 from hookreg.runs.report.outcomes import Outcome
 from hookreg.runs.report.parts import Command, natural_order, parts_of
 from hookreg.runs.report.seeds import Setting
@@ -50,8 +50,8 @@ class Run:
     def read(cls, folder: Path, name: str) -> Run:
         command = Command.read(folder)
         folder = command.parts[0].folder
-        config, lines = read_config(folder) or {}, read_lines(folder / "metrics.jsonl")
-        lines = [line for line in lines if "test_only" not in line]
+        config = read_config(folder) or {}
+        lines = list(filter(is_own, read_lines(folder / "metrics.jsonl")))
         deciding = deciding_lines(lines)
         modes = [{}, *launches.read(folder)][-1].get("metric_modes", {})
         kinds = Counter(str(finding.incident.get("kind")) for finding in command.findings)
@@ -60,7 +60,7 @@ class Run:
 
     @property
     def split(self) -> str | None:
-        return next((split_of(x.get("phase"), x.get("split")) for x in self.deciding), None)
+        return split_of(self.deciding[0]) if self.deciding else None
 
     @property
     def seed(self) -> int | None:

@@ -17,10 +17,10 @@ from hookreg.config.config_file import read_config
 from hookreg.config.notices import changed_keys
 from hookreg.core.records import POSITION_FIELDS
 from hookreg.runs.folder import launches, summary
-from hookreg.runs.folder.ranking import split_of
+from hookreg.runs.folder.ranking import is_own, split_of
 from hookreg.runs.report.curves import colours_of, draw
 from hookreg.runs.report.parts import Command, Finding, Part
-from hookreg.runs.report.records import JsonLines, Series, is_curve, is_own, joined, series_of
+from hookreg.runs.report.records import JsonLines, Series, is_curve, joined, series_of
 from hookreg.runs.report.rendering import render
 from hookreg.runs.report.samples import logged_media, pictures_of
 
@@ -63,12 +63,6 @@ class Charts:
 
 
 def report_page(folder: Path) -> str:
-    shortened = partial(_shortened, folder.absolute())
-    contents = _contents(folder) | {"shortened": shortened}
-    return render("page.html.jinja", contents)
-
-
-def _contents(folder: Path) -> dict[str, Any]:
     command = Command.read(folder)
     first, findings = command.parts[0], command.findings
     further = [part for part in command.parts[1:] if part.rank == first.rank]
@@ -83,17 +77,18 @@ def _contents(folder: Path) -> dict[str, Any]:
     incident_files = [JsonLines(part.folder / "incidents.jsonl") for part in command.parts]
     for file in incident_files:
         list(file)  # counts the unreadable lines
-    results = {_split(line): line for line in filter(is_own, phases[first])}
+    results = {split_of(line): line for line in filter(is_own, phases[first])}
     evaluations = [line for line in phases[first] if not is_own(line)][-MAX_EVALUATIONS:]
     leading, others = _listed(findings)
     with_dump = [x for x in (*others, *leading) if "path" in x.incident][-MAX_PICTURED:]
-    return _verdict(command, leading) | {
+    contents = _verdict(command, leading) | {
+        "shortened": partial(_shortened, folder.absolute()),
         "name": folder.resolve().name,
         "parts": command.parts,
         "summary": summary.rows(x for part in drawn for x in summary.read(part.folder)),
         "costs": summary.costly_lines(summary.read(first.folder)),
         "results": {split: _values(line) for split, line in results.items()},
-        "evaluations": [(_split(line), line, _values(line)) for line in evaluations],
+        "evaluations": [(split_of(line), line, _values(line)) for line in evaluations],
         "kinds": Counter(str(finding.incident.get("kind")) for finding in findings),
         "incident_count": len(findings),
         "leading": leading,
@@ -115,6 +110,7 @@ def _contents(folder: Path) -> dict[str, Any]:
             if file.unreadable
         },
     }
+    return render("page.html.jinja", contents)
 
 
 def _verdict(command: Command, leading: list[Finding]) -> dict[str, Any]:
@@ -185,14 +181,12 @@ def _charts(
     )
 
 
-def _split(line: dict[str, Any]) -> str:
-    return split_of(line.get("phase"), line.get("split"))
-
-
 def _values(line: dict[str, Any]) -> dict[str, Any]:
     """Return a line of metrics.jsonl without the fields that say where it belongs."""
     hidden = {*POSITION_FIELDS, *(() if is_own(line) else ("test_only", "overrides"))}
-    return {n: x for n, x in line.items() if n not in hidden and (n, x) != ("split", _split(line))}
+    if line.get("split") == split_of(line):
+        hidden.add("split")
+    return {name: value for name, value in line.items() if name not in hidden}
 
 
 def _in_order(

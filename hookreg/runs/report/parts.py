@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from hookreg._internal.jsonl import read_lines
+from hookreg.runs.folder.ranking import is_own
 from hookreg.runs.report.outcomes import Outcome, outcome_of
 
 _SIGNS_OF_A_RUN = ("config.yaml", "log.txt", "metrics.jsonl")
@@ -129,6 +130,6 @@ def _last_iteration(folder: Path) -> int:
             file.seek(max(file.seek(0, os.SEEK_END) - _TAIL_BYTES, 0))
             for line in file:
                 with suppress(ValueError, KeyError, TypeError):  # cut short by the seek or a kill
-                    if "test_only" not in (record := json.loads(line)):
+                    if is_own(record := json.loads(line)):
                         last = max(last, int(record["iteration"]))
     return last

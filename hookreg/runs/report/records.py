@@ -12,7 +12,7 @@ import orjson
 from numpy.typing import NDArray
 
 from hookreg.core.records import POSITION_FIELDS
-from hookreg.runs.folder.ranking import split_of
+from hookreg.runs.folder.ranking import is_own, split_name
 
 Series = tuple[NDArray[np.float64], NDArray[np.float64]]
 Record = dict[str, Any]
@@ -56,11 +56,6 @@ def _parsed(text: bytes) -> Any:
         return None
 
 
-def is_own(record: Record) -> bool:
-    """Return whether the run wrote the line, and not a later `hookreg test` or `TEST_ONLY`."""
-    return "test_only" not in record
-
-
 def series_of(chunks: Iterable[list[Record]]) -> dict[str, dict[str, Series]]:
     """Return the run's own curves, by name and then by split. A null is a NaN."""
     parts: dict[str, dict[str, list[Series]]] = {}
@@ -84,7 +79,8 @@ def _numeric(columns: dict[str, list[Any]]) -> Iterator[tuple[str, str, Series]]
     is_test = np.array([phase == "test" for phase in columns.get("phase", iterations)])
     by_split = {"train": ~is_test, "test": is_test}
     if "split" in columns:
-        splits = np.array(list(map(split_of, np.where(is_test, "test", "train"), columns["split"])))
+        phases = np.where(is_test, "test", "train")
+        splits = np.array(list(map(split_name, phases, columns["split"])))
         by_split = {str(split): splits == split for split in dict.fromkeys(splits)}
     for name, column in columns.items():
         if name not in _NOT_DRAWN and set(map(type, column)) <= {int, float, bool, type(None)}:

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from hookreg._internal.batch_parts import is_uniform, parts
 from hookreg._internal.jsonl import read_lines
-from hookreg._internal.trees import named_tensors
+from hookreg._internal.trees import tensors_in
 from hookreg.checkpoint.tensor_files import CorruptFile, read_tensors
 from hookreg.core.errors import ConfigError
 
@@ -49,7 +49,7 @@ def pictures_of(run_folder: Path, incident: Mapping[str, Any]) -> list[Picture]:
         return []
     batch = batches[incident.get("details", {}).get("batch", -1)]["sample"]
     listed = (x for x in parts(batch) if is_uniform(x) and len(x) > max(rows))
-    images: Any = next((x for _, x in named_tensors(batch) if _are_images(x, max(rows))), None)
+    images: Any = next((x for x in tensors_in(batch) if _are_images(x, max(rows))), None)
     if images is None:
         images = next((x for x in listed if all(map(_is_image, x))), None)
     if images is None:
