@@ -168,11 +168,8 @@ def print_hooks(cfg: DictConfig) -> None:
     print()
     width = max(len(entry.name) for entry in config.hooks) + 2
     for entry in sorted(config.hooks, key=lambda entry: not entry.enabled):
-        print(
-            as_plain_text(
-                f"{entry.name:<{width}}{'on ' if entry.enabled else 'off'}  {entry.reason}"
-            )
-        )
+        state = "on " if entry.enabled else "off"
+        print(as_plain_text(f"{entry.name:<{width}}{state}  {entry.reason}"))
     for notice in config.notices:
         print(as_plain_text(f"Notice: {notice}"), file=sys.stderr)
 
@@ -202,13 +199,8 @@ def replay_incident(arguments: Sequence[str]) -> None:
 
 def report(arguments: Sequence[str]) -> None:
     parser = argparse.ArgumentParser(prog="hookreg report", description="Writes an HTML page.")
-    parser.add_argument(
-        "folders",
-        metavar="RUN_DIR",
-        nargs="*",
-        type=_path,
-        help="runs, or a sweep; by default the latest watched run",
-    )
+    meaning = "runs, or a sweep; by default the latest watched run"
+    parser.add_argument("folders", metavar="RUN_DIR", nargs="*", type=_path, help=meaning)
     parser.add_argument("--out", metavar="FILE", type=_path, help="by default report.html there")
     options = parser.parse_intermixed_args(arguments)
     try:
@@ -296,9 +288,8 @@ def under_hydra(job: Callable[[DictConfig], object], arguments: Sequence[str]) -
     # Hydra makes these folders before hookreg sees the config.
     for override in filter(None, map(parse, overrides)):
         if override.key_or_group in ("CHECKPOINT.DIR", "hydra.run.dir", "hydra.sweep.dir"):
-            local_path(
-                override.key_or_group, (override.input_line or "").split("=", 1)[-1].lstrip("'\"")
-            )
+            value = (override.input_line or "").split("=", 1)[-1].lstrip("'\"")
+            local_path(override.key_or_group, value)
     shows_config = any(re.match(r"-[chi]|--(cfg|help|info)", flag) for flag in flags)
     is_sweep = job is train and bool({"-m", "--multirun", "hydra.mode=MULTIRUN"} & {*rest})
 
@@ -335,12 +326,12 @@ def _as_hydra_process(arguments: Sequence[str]) -> Iterator[None]:
 
 
 COMMANDS: dict[str, Callable[[Sequence[str]], None]] = {
-    "train": lambda arguments: under_hydra(train, arguments),
+    "train": partial(under_hydra, train),
     "resume": resume,
     "watch": watch,
     "diff": diff_command,
-    "check": lambda arguments: under_hydra(check_task, arguments),
-    "hooks": lambda arguments: under_hydra(print_hooks, arguments),
+    "check": partial(under_hydra, check_task),
+    "hooks": partial(under_hydra, print_hooks),
     "test": partial(use_saved_run, "test"),
     "predict": partial(use_saved_run, "predict"),
     "export": partial(use_saved_run, "export"),

@@ -1,4 +1,4 @@
-"""From a config to a task and its hooks."""
+"""Build a task and its hooks from a config."""
 
 from __future__ import annotations
 
@@ -10,7 +10,6 @@ from typing import Any
 import torch
 from omegaconf import DictConfig
 from torch import nn
-from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from hookreg._internal import rng
@@ -28,7 +27,7 @@ from hookreg.config.batching import build_batching
 from hookreg.config.components import Component, check_target, required
 from hookreg.config.data import build_data
 from hookreg.config.deferred_init import DeferredInit
-from hookreg.config.device import choose_device, move
+from hookreg.config.device import choose_device, has_ddp, move
 from hookreg.config.imports import locate
 from hookreg.config.meters import (
     INHERITED,
@@ -104,6 +103,7 @@ def assemble(
     task_class: type[Task] | str | None = None,
     trained: Trained | None = None,
 ) -> Task:
+    """Do the work of `build_task`. With `trained`, rebuild a saved run's task for evaluation."""
     arguments = locals() | {f"{role}_data": getattr(splits, role) for role in ROLES}
     given = {name for name, value in arguments.items() if value is not None}
     given -= {"cfg", "splits", "trained"}
@@ -145,7 +145,7 @@ def assemble(
         )
     shards_it = config[FsdpConfig].strategy != "none" and dist.is_distributed
     shards_it = shards_it and not (
-        isinstance(model, nn.Module) and (is_sharded(model) or _has_ddp(model))
+        isinstance(model, nn.Module) and (is_sharded(model) or has_ddp(model))
     )
     if shards_it and (has_views or own_optimizer is not None):
         raise ConfigError(
@@ -196,11 +196,8 @@ def assemble(
     else:
         optimization = Optimization(config[OptimizerConfig], own_optimizer, scheduler)
     if is_sharded(model):
-        check_sharded(
-            unwrap(model),
-            optimization.optimizer,
-            trainable_only=config[CheckpointConfig].TRAINABLE_ONLY,
-        )
+        trainable_only = config[CheckpointConfig].TRAINABLE_ONLY
+        check_sharded(unwrap(model), optimization.optimizer, trainable_only=trainable_only)
     notices += inactive_keys(config, given, device, splits, optimization, task_class)
     return task_class(
         model=_compiled(model, config[ModelConfig].COMPILE),
@@ -216,10 +213,6 @@ def assemble(
         built=built,
         notices=[*config.notices, *notices],
     )
-
-
-def _has_ddp(model: nn.Module) -> bool:
-    return any(isinstance(module, DistributedDataParallel) for module in model.modules())
 
 
 def _place(

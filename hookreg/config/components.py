@@ -73,7 +73,7 @@ class Component:
 
     def _instantiated(self, value: Any) -> Any:
         targets = []
-        for target, (path, _) in _targets(value, self.key):
+        for target, path in _targets(value, self.key):
             found = locate(path, target)
             targets += [target, f"{found.__module__}.{getattr(found, '__qualname__', target)}"]
         return instantiate(value, targets) if targets else value
@@ -220,10 +220,11 @@ def _with_checked_targets(key: str, value: Any) -> Any:
     return _foreign_arguments(key, value, options)
 
 
-def _targets(value: Any, path: str) -> Iterator[tuple[Any, tuple[str, Mapping[str, Any]]]]:
+def _targets(value: Any, path: str) -> Iterator[tuple[Any, str]]:
+    """Yield each `_target_` in `value`, with the key of the mapping that has it."""
     if isinstance(value, Mapping):
         if "_target_" in value:
-            yield value["_target_"], (path, value)
+            yield value["_target_"], path
         for name, item in value.items():
             yield from _targets(item, f"{path}.{name}")
     elif isinstance(value, list):

@@ -57,13 +57,8 @@ def build_data(
             source = required(source, "DATA.TRAIN.DATASET")
         # A trained run needs training data only for DATA.VAL.FRACTION, or for a hook.
         is_optional = trained is not None and bool(specs["test"].dataset or specs["val"].dataset)
-        is_unread = (
-            is_optional
-            and trained is not None
-            and trained.predicts
-            and not fraction
-            and bool(trained.classes or trained.columns)
-        )
+        knows_labels = trained and trained.predicts and (trained.classes or trained.columns)
+        is_unread = is_optional and knows_labels and not fraction
         with suppress(ConfigError) if is_optional else nullcontext():
             if source is not None and not is_unread and not has_only_test_images(config, source):
                 splits.train = build("train", source)
@@ -110,11 +105,8 @@ def _refuse_doubts(
 
 def _val_folder(config: Config, notices: list[str]) -> Component | None:
     """Return the val folder of an image dataset that also has a test folder, if it is used."""
-    run, train, test = (
-        config[RunConfig],
-        config.splits["train"].dataset,
-        config.splits["test"].dataset,
-    )
+    run = config[RunConfig]
+    train, test = config.splits["train"].dataset, config.splits["test"].dataset
     if train is None or not is_image_folder(train) or run.TEST_ONLY or not run.TEST_MODEL:
         return None
     root = root_of(config, train)

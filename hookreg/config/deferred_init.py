@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import torch
@@ -28,7 +27,10 @@ class DeferredInit(torch_internals.TorchDispatchMode):
         if torch_internals.operator_name(func) not in ("uniform_", "normal_"):
             return func(*args, **(kwargs or {}))
         target, *rest = args
-        fill = partial(_call, func, rest, kwargs or {})
+
+        def fill(tensor: Tensor) -> None:
+            func(tensor, *rest, **(kwargs or {}))
+
         self._fills[StorageWeakRef(target.untyped_storage())] = torch.get_rng_state(), fill
         fill(torch.empty_like(target))
         return target
@@ -38,7 +40,3 @@ class DeferredInit(torch_internals.TorchDispatchMode):
             with rng.preserved():
                 torch.set_rng_state(deferred[0])
                 deferred[1](parameter.detach())
-
-
-def _call(func: Any, args: list[Any], kwargs: dict[str, Any], target: Tensor) -> None:
-    func(target, *args, **kwargs)

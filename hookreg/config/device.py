@@ -41,13 +41,16 @@ def choose_device(config: Config, model: nn.Module | None) -> torch.device:
     return device
 
 
+def has_ddp(model: nn.Module) -> bool:
+    return any(isinstance(module, DistributedDataParallel) for module in model.modules())
+
+
 def _where_it_is(model: nn.Module | None) -> str | None:
     placed = next(model.parameters(), None) if model is not None else None
     if model is None or placed is None or placed.is_cpu or placed.is_meta:
         return None
     # A plain .cuda() has put every rank's model on device 0.
-    is_wrapped = any(isinstance(module, DistributedDataParallel) for module in model.modules())
-    is_default = placed.device.index == 0 and is_distributed() and not is_wrapped
+    is_default = placed.device.index == 0 and is_distributed() and not has_ddp(model)
     return placed.device.type if is_default else str(placed.device)
 
 

@@ -70,13 +70,9 @@ class CheckedFiles(FileConfigSource):
         path = file_meant(self.path, config_path)
         if path.suffix.lower() == ".yml":
             raise ConfigError(f"{path}: Hydra reads only files that end in .yaml. Rename it.")
-        built_in = CONF / config_path.removesuffix(".yaml")
-        built_in = built_in.with_name(f"{built_in.name}.yaml")
-        if (
-            self.provider == CONFIG_DIR_PROVIDER
-            and config_path.removesuffix(".yaml") in _RESERVED_FILES
-            and not built_in.samefile(path)
-        ):
+        name = config_path.removesuffix(".yaml")
+        is_reserved = self.provider == CONFIG_DIR_PROVIDER and name in _RESERVED_FILES
+        if is_reserved and not (CONF / f"{name}.yaml").samefile(path):
             raise ConfigError(
                 f"{path} is shadowed by the built-in file of the same name. Rename it."
             )

@@ -132,12 +132,11 @@ def _check_structure(path: Path, text: str, max_values: int, *, is_typed: bool) 
                 _check_plain_scalar(where, event.value, is_key=is_key)
             # OmegaConf parses an interpolation by recursion.
             value = event.value if isinstance(event, yaml.ScalarEvent) else ""
-            if "${" in value and nesting(value) > MAX_DEPTH:
-                raise ConfigError(f"{where}: the nesting is over the limit of {MAX_DEPTH} levels.")
+            if "${" in value:
+                check_depth(where, nesting(value))
         if stack:
             stack[-1].height = max(stack[-1].height, height + 1)
-        if len(stack) + height > MAX_DEPTH:
-            raise ConfigError(f"{where}: the nesting is over the limit of {MAX_DEPTH} levels.")
+        check_depth(where, len(stack) + height)
         if values > max_values:
             raise ConfigError(f"{where}: the file is over the limit of {max_values:,} values.")
 
@@ -155,7 +154,13 @@ def _check_plain_scalar(where: str, text: str, *, is_key: bool) -> None:
         )
 
 
+def check_depth(where: str, depth: int) -> None:
+    if depth > MAX_DEPTH:
+        raise ConfigError(f"{where}: the nesting is over the limit of {MAX_DEPTH} levels.")
+
+
 def nesting(text: str) -> int:
+    """Return how deeply the brackets in `text` are nested."""
     depth = deepest = 0
     for character in text:
         depth += (character in "[{(") - (character in "]})")

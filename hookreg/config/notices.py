@@ -1,4 +1,4 @@
-"""Keys that are valid and set, but have no effect in this run."""
+"""Find the keys that are valid and set, but have no effect in this run."""
 
 from __future__ import annotations
 

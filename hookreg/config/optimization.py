@@ -127,10 +127,9 @@ def _groups(config: Config, grouping: Grouping) -> ParameterGroups:
 
 
 def _from_model(config: Config, component: Component, model: nn.Module) -> Optimizer:
-    is_class = isinstance(component.factory, type) and component.factory.__module__.startswith(
-        "torch."
-    )
-    if component.built_in or is_class:
+    factory = component.factory
+    is_torch_class = isinstance(factory, type) and factory.__module__.startswith("torch.")
+    if component.built_in or is_torch_class:
         raise ConfigError(
             "OPTIMIZER.pass_model is for a factory that takes the model, such as "
             "timm.optim.create_optimizer_v2. This optimizer takes parameters."
@@ -152,12 +151,8 @@ def _from_groups(
     supplied: dict[str, Any] = {"model": model} if component.wants("model") else {}
     modules = [part for part in (model, loss) if isinstance(part, nn.Module)]
     has_kernel = not (component.factory is optimizers.sgd and is_sharded(model))
-    if (
-        component.built_in
-        and component.wants("fused")
-        and has_kernel
-        and optimizers.can_fuse(nn.ModuleList(modules))
-    ):
+    may_fuse = component.built_in and component.wants("fused") and has_kernel
+    if may_fuse and optimizers.can_fuse(nn.ModuleList(modules)):
         supplied["fused"] = True
     optimizer = _checked(component.build(groups, **supplied))
     for name, wanted in wanted_groups.items():

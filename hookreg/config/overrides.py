@@ -10,17 +10,14 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Override, Quote, QuotedString
 from hydra.errors import HydraException
 
-from hookreg.config.files import MAX_DEPTH, nesting
+from hookreg.config.files import check_depth, nesting
 from hookreg.config.interpolations import check_interpolations, put
 from hookreg.core.errors import ConfigError
 
 
 def accept(override: str) -> str:
     """Return the override with its value quoted if Hydra needs that, as for many paths."""
-    if nesting(override) > MAX_DEPTH:
-        raise ConfigError(
-            f"{override:.60}...: the nesting is over the limit of {MAX_DEPTH} levels."
-        )
+    check_depth(f"{override:.60}...", nesting(override))
     key, equals, value = override.partition("=")
     if parse(override) is not None:
         return override

@@ -1,4 +1,4 @@
-"""Making the record of a config: its overrides, its references, and no secret."""
+"""Make the `ConfigRecord` that a run stores: its config and overrides, without their secrets."""
 
 from __future__ import annotations
 
@@ -102,7 +102,7 @@ def record_of(cfg: DictConfig, tree: dict[str, Any]) -> ConfigRecord:
             is_secret = _reads_a_secret(text) or _value_at(config, place) == secrets.MASK
             text = _DEFAULT.sub(r"\1}", text) if is_secret else text
             given[place] = text
-            _value_at(config, place[:-1])[place[-1]] = secrets.mask_value(text)
+            _set_at(config, place, secrets.mask_value(text))
             digest = short_digest(secrets.mask_tree(value))
             references[dotted(place)] = None if is_secret else digest
     masked = [dotted(place) for place, x in _with_mask(config) if x != given.get(place)]
@@ -119,7 +119,7 @@ def _from_environment(cfg: DictConfig) -> dict[Place, str]:
     if not direct:
         return {}
     for place in direct:
-        _value_at(written, place[:-1])[place[-1]] = _MARKER
+        _set_at(written, place, _MARKER)
     marked = OmegaConf.create(written)
     OmegaConf.set_cache(marked, OmegaConf.get_cache(cfg))
 
@@ -168,6 +168,10 @@ def _value_at(tree: Any, place: Place) -> Any:
     return tree
 
 
+def _set_at(tree: Any, place: Place, value: Any) -> None:
+    _value_at(tree, place[:-1])[place[-1]] = value
+
+
 def dotted(place: Place) -> str:
     return ".".join(map(str, place))
 
@@ -177,7 +181,7 @@ def as_written(record: ConfigRecord) -> dict[str, Any]:
     tree = copy.deepcopy(record.config)
     for place, value in _values(record.config):
         if isinstance(value, str) and dotted(place) not in record.references:
-            _value_at(tree, place[:-1])[place[-1]] = re.sub(r"(\\*)\$\{", r"\1\1\\${", value)
+            _set_at(tree, place, re.sub(r"(\\*)\$\{", r"\1\1\\${", value))
     return tree
 
 
@@ -210,7 +214,7 @@ def without_missing_secrets(written: dict[str, Any]) -> dict[str, Any]:
                 _value_at(cfg, place)
             except OmegaConfBaseException:
                 if _reads_a_secret(text) or secrets.is_secret_name(place[-1]):
-                    _value_at(tree, place[:-1])[place[-1]] = secrets.MASK
+                    _set_at(tree, place, secrets.MASK)
     return tree
 
 

@@ -1,4 +1,4 @@
-"""Building just enough of a task to run a dumped step again."""
+"""Build just enough of a task to run a dumped step again."""
 
 from __future__ import annotations
 

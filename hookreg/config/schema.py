@@ -13,7 +13,7 @@ from hookreg._internal.keys import nest
 from hookreg.checkpoint.store import CheckpointConfig
 from hookreg.components.self_supervised.encoder import HeadShape
 from hookreg.components.self_supervised.views import RandomViews
-from hookreg.config.signatures import options_of
+from hookreg.config.signatures import Option, options_of
 from hookreg.core.errors import ConfigError
 from hookreg.core.hook import switches_of
 from hookreg.core.registry import REGISTERED
@@ -114,20 +114,15 @@ SECTIONS: dict[type, str] = {
 OPEN_SECTIONS = ("OPTIMIZER", "HOOKS", "METERS")
 
 
-@dataclass(frozen=True)
-class Key:
-    annotation: Any
-    default: Any
-
-
-def schema() -> dict[str, Key]:
-    keys: dict[str, Key] = {}
+def schema() -> dict[str, Option]:
+    """Return the type and default of each fixed key, by its full name."""
+    keys: dict[str, Option] = {}
     for section in SECTIONS:
         keys |= _keys_of(section, key_names(section))
     for _, hook_class in sorted(REGISTERED.items()):
         for switch in switches_of(hook_class):
             if switch.default is not None:
-                keys[switch.key] = Key(bool, switch.default)
+                keys[switch.key] = Option(bool, switch.default)
         keys |= _keys_of(hook_class, hook_class.config_keys)
     return keys
 
@@ -144,7 +139,7 @@ def key_names(section: type) -> dict[str, str]:
     return {name: SECTIONS[section] + name for name in options_of(section).named}
 
 
-def _keys_of(factory: type, names: Mapping[str, str]) -> dict[str, Key]:
+def _keys_of(factory: type, names: Mapping[str, str]) -> dict[str, Option]:
     """Return the type and default of each key in `names`, which maps arguments to config keys."""
     fields = dataclasses.fields(factory) if dataclasses.is_dataclass(factory) else ()
     made = {x.name: x.default_factory() for x in fields if callable(x.default_factory)}
@@ -152,7 +147,8 @@ def _keys_of(factory: type, names: Mapping[str, str]) -> dict[str, Key]:
     for argument, key in names.items():
         option = options_of(factory).named[argument]
         default = made.get(argument, option.default)
-        keys[key] = Key(option.annotation, list(default) if isinstance(default, tuple) else default)
+        default = list(default) if isinstance(default, tuple) else default
+        keys[key] = Option(option.annotation, default)
     return keys
 
 

@@ -1,4 +1,4 @@
-"""Deriving the engine's settings and the run folder from a validated config."""
+"""Derive the engine's settings and the run folder from a validated config."""
 
 from __future__ import annotations
 
@@ -13,13 +13,7 @@ from hookreg.config.recording import in_sweep
 from hookreg.config.schema import default_tree
 from hookreg.config.validation import Config
 from hookreg.core.errors import ConfigError
-from hookreg.core.settings import (
-    AmpConfig,
-    HooksConfig,
-    OptimizerConfig,
-    RunConfig,
-    Settings,
-)
+from hookreg.core.settings import AmpConfig, HooksConfig, OptimizerConfig, RunConfig, Settings
 from hookreg.data.config import DataConfig, TrainDataConfig
 from hookreg.distributed.ddp import DdpConfig
 from hookreg.distributed.group import DistributedConfig, check_rank_count

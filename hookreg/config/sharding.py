@@ -12,7 +12,7 @@ from torch.optim import Optimizer
 
 from hookreg._internal import optimizer_list, shards, torch_internals
 from hookreg._internal.modules import unwrap
-from hookreg._internal.trees import map_tensors, named_tensors
+from hookreg._internal.trees import map_tensors, tensors_in
 from hookreg.components.scaled_adam import ScaledAdam
 from hookreg.config.schema import FsdpConfig
 from hookreg.core.errors import ConfigError, some
@@ -48,10 +48,8 @@ def shard(
             "FSDP: the model is on the meta device, so it has no weights to shard. Build it on the "
             "CPU. Or call fully_shard and to_empty yourself, initialise it, and pass it in."
         )
-    mesh, scalars = (
-        device_mesh(device, is_hybrid=config.strategy != "full", shard_size=config.shard_size),
-        {p for p in model.parameters() if not p.ndim},
-    )
+    mesh = device_mesh(device, is_hybrid=config.strategy != "full", shard_size=config.shard_size)
+    scalars = {p for p in model.parameters() if not p.ndim}
     for unit in [*reversed(units), model]:  # the inner ones first
         for parameter in (p for p in unit.parameters() if not shards.is_shard(p)):
             if fill is not None:
@@ -72,7 +70,7 @@ def _without_views(_module: nn.Module, _inputs: object, output: Any) -> Any:
     def is_view(tensor: Tensor) -> bool:
         return tensor.requires_grad and torch_internals.view_base(tensor) is not tensor
 
-    if any(is_view(tensor) for _, tensor in named_tensors(output)):
+    if any(map(is_view, tensors_in(output))):
         return map_tensors(lambda tensor: tensor.clone() if is_view(tensor) else tensor, output)
     return None
 
@@ -93,7 +91,7 @@ def check_sharded(model: nn.Module, optimizer: Optimizer, *, trainable_only: boo
         )
     if trainable_only:
         raise ConfigError("CHECKPOINT.TRAINABLE_ONLY does not work on a sharded model.")
-    optimized = {p for group in optimizer.param_groups for p in group["params"]}
+    optimized = optimizer_list.parameters_of(optimizer)
     sharded = {p for p in named.values() if shards.is_shard(p)}
     if optimized - set(named.values()) and not optimized & sharded:
         raise ConfigError(BUILT_TOO_EARLY)

@@ -16,12 +16,7 @@ from hookreg.config.values import convert
 from hookreg.core.errors import ConfigError
 from hookreg.core.registry import COLLATE_FUNCTIONS, DATASETS, SAMPLERS, Components
 from hookreg.core.splits import ROLES
-from hookreg.data.config import (
-    ComponentSpec,
-    TestDataConfig,
-    TrainDataConfig,
-    ValDataConfig,
-)
+from hookreg.data.config import ComponentSpec, TestDataConfig, TrainDataConfig, ValDataConfig
 
 
 @dataclass(frozen=True)
@@ -110,7 +105,8 @@ def check_collate(key: str, spec: ComponentSpec) -> Component | None:
 
 
 def _check_sampler(key: str, spec: dict[str, Any]) -> Component | None:
-    positional = int(spec.get("_target_") is None or takes_dataset(_target(key, spec), spec))
+    target = spec.get("_target_")
+    positional = int(target is None or takes_dataset(locate(f"{key}._target_", target), spec))
     return check_component(key, spec, SAMPLERS, custom=f"{key}=null", positional=positional)
 
 
@@ -121,10 +117,6 @@ def takes_dataset(sampler: Any, arguments: Mapping[str, Any]) -> bool:
     """
     first = next(iter(options_of(sampler).named), None)
     return first is not None and not arguments.keys() & {first, "_args_"}
-
-
-def _target(key: str, spec: Mapping[str, Any]) -> Any:
-    return locate(f"{key}._target_", spec["_target_"])
 
 
 def _check_transform(key: str, spec: ComponentSpec) -> Component | None:

@@ -30,9 +30,8 @@ def find_units(model: nn.Module, patterns: Sequence[str]) -> list[nn.Module]:
     for pattern in patterns:
         if not any(_matches(name, module, pattern) for name, module in modules.items()):
             names = [*modules, *(type(module).__name__ for module in modules.values())]
-            if any(
-                name.startswith(f"{pattern}.") for name in modules
-            ):  # a container has no forward
+            # A container has no forward.
+            if any(name.startswith(f"{pattern}.") for name in modules):
                 raise ConfigError(f"FSDP.wrap: {pattern} is a container. Did you mean {pattern}.*?")
             raise ConfigError(
                 f"FSDP.wrap: {pattern} matches no module.{did_you_mean(pattern, names)}"

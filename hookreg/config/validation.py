@@ -28,8 +28,8 @@ from hookreg.config.imports import import_entry, load_entry_points, locate
 from hookreg.config.interpolations import check_interpolations
 from hookreg.config.recording import masked_notices, record_of, remember_secrets
 from hookreg.config.schedulers import check_schedule
-from hookreg.config.schema import OPEN_SECTIONS, Key, MachineConfig, Section, read_section, schema
-from hookreg.config.signatures import options_of
+from hookreg.config.schema import OPEN_SECTIONS, MachineConfig, Section, read_section, schema
+from hookreg.config.signatures import Option, options_of
 from hookreg.config.split_specs import SplitSpec, check_splits
 from hookreg.config.values import convert
 from hookreg.core.config_record import ConfigRecord
@@ -137,7 +137,7 @@ def _resolve(cfg: DictConfig) -> dict[str, Any]:
 
 
 def _check_fixed_keys(
-    tree: Mapping[str, Any], keys: Mapping[str, Key]
+    tree: Mapping[str, Any], keys: Mapping[str, Option]
 ) -> tuple[dict[str, Any], dict[str, dict[str, Any]]]:
     """Return each fixed key's validated value, and the other entries of the OPEN_SECTIONS."""
     values = {name: copy.deepcopy(key.default) for name, key in keys.items()}
@@ -167,7 +167,7 @@ def _check_fixed_keys(
     return values, extras
 
 
-def _misplaced(path: str, value: Any, tree: Mapping[str, Any], keys: Mapping[str, Key]) -> str:
+def _misplaced(path: str, value: Any, tree: Mapping[str, Any], keys: Mapping[str, Option]) -> str:
     written, _ = next(leaves(value, path))
     present = {key for key, _ in leaves(tree) if not f"{key}.".startswith(f"{path}.")}
     # A single word may be a group, as in optimizer=adamw.
@@ -198,7 +198,7 @@ def _as_written(value: Any) -> Any:
 
 
 def _check_optimizer(
-    keys: Mapping[str, Key], key: str, spec: Mapping[str, Any]
+    keys: Mapping[str, Option], key: str, spec: Mapping[str, Any]
 ) -> Component | None:
     custom = "OPTIMIZER=custom"
     return check_component(
