@@ -233,7 +233,7 @@ class CheckNan(Hook):
             task.report(self._with_dump(task, replace(incident, action="stop")))
 
     def _mention(self, task: Task, alarm: Incident, *, is_trained_on: bool = False) -> None:
-        """Tell once of a NaN that breaks no weight. One that a script drops is only a notice."""
+        """Warn once of a NaN that reaches no weight. If the script drops it, only log a notice."""
         is_training = any(call.training for call in task.last_batch.calls or ())
         if self._mentioned & {alarm.kind, "ruined"} or not is_training:
             return

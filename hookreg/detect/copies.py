@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
 
 from hookreg._internal.lines import short
-from hookreg.core.incident import Incident, Topic, define_kind
+from hookreg.core.incident import Topic, define_kind
 from hookreg.core.registry import register_hook
 from hookreg.core.script import LoadRecord, ModelRecord, ScriptRecord
 from hookreg.core.task import Task
-from hookreg.detect.detector import Detector, finding
+from hookreg.detect.detector import Detector, Found, finding
 
 KIND = "stale_copy"
 MIN_PASSES = 200
@@ -41,7 +40,7 @@ class Copies(Detector):
             self.warn_of_script(task, place, incident)
 
 
-def stale_copies(script: ScriptRecord) -> Iterator[tuple[str, Incident]]:
+def stale_copies(script: ScriptRecord) -> Found:
     """Yield each fault of a copy of a trained model, with its place."""
     for copy, source in script.copies():
         is_long = min(source.backwards, copy.sampled_at) >= MIN_PASSES

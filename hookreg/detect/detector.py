@@ -3,12 +3,17 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator
 from typing import Any
 
 from hookreg._internal.lines import at, is_users
 from hookreg.core.hook import Hook, Stage
 from hookreg.core.incident import Incident, is_cause
 from hookreg.core.task import Task
+
+# Incidents, each after its place: a key, such as a layer or a line, for which it is reported once.
+Found = Iterator[tuple[str, Incident]]
+Fault = tuple[str, str | None, str]  # the arguments of `finding`: what is wrong, its line, the fix
 
 
 def next_sample(iteration: int) -> int:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from itertools import accumulate
 from operator import mul
 from typing import Any
@@ -12,26 +11,24 @@ from torch import nn
 from hookreg._internal.graphs import first_input, graph_nodes, operation, walk
 from hookreg._internal.torch_internals import node_number, node_saved, node_shape
 from hookreg._internal.trees import tensors_in
-from hookreg.core.incident import Incident
 from hookreg.core.records import BatchRecord
 from hookreg.core.registry import register_hook
 from hookreg.core.task import Task
 from hookreg.core.trace import RESHAPING, TensorRecord, TracedCall, describe
-from hookreg.detect.detector import finding
-from hookreg.detect.loss_wiring import nearest_layer
+from hookreg.detect.detector import Found, finding
 from hookreg.detect.traces import (
     TraceDetector,
     label_of,
     layer_calls,
     loss_calls,
     name_of,
+    nearest_layer,
     node_of,
 )
 
 KIND = "samples_mix"
 LOOKS = 2  # traced passes
 _MIXING = ("Addmm", "Bmm", "Mm", "Convolution", "Linear")
-Found = Iterator[tuple[str, Incident]]  # each with its place
 
 
 @register_hook("dimensions")
@@ -168,10 +165,8 @@ def _reshapes(task: Task, batch: BatchRecord) -> Found:
                     "swap."
                 )
                 fix = "Use permute or transpose to reorder dimensions, and reshape only after that."
-                yield (
-                    "reshape",
-                    finding(KIND, what, view.line or call.line, fix, module=name_of(task, layer)),
-                )
+                line = view.line or call.line
+                yield "reshape", finding(KIND, what, line, fix, module=name_of(task, layer))
 
 
 def _has_twin(batch: BatchRecord, view: TracedCall) -> bool:

@@ -33,7 +33,7 @@ define_kind(
 
 
 class Trend:
-    """What has grown through a series of censuses. `is_last` says that the run ends there."""
+    """Finds what has grown through a series of memory censuses. `is_last` if the run has ended."""
 
     def __init__(self, task: Task, censuses: Sequence[Census], *, is_last: bool) -> None:
         self._task, self._censuses = task, censuses
@@ -68,9 +68,13 @@ class Trend:
                 suspects = [x for x in largest if x in graphs or added[x] > rise / 10]
                 yield where, rise, [] if where == WORKERS else self._keepers(suspects)
 
+    def _line_of(self, name: str) -> str | None:
+        """Return the line of code that adds to a growing variable, if the source shows one."""
+        return keeper_of(name, self._growing[name].origin).line
+
     def _keepers(self, names: list[str]) -> list[str]:
-        """Return those that a line adds to. Any other graph only hangs from one of those."""
-        kept = [name for name in names if keeper_of(name, self._growing[name].origin).line]
+        """Return the variables that a line adds to, since any other graph hangs from those."""
+        kept = [name for name in names if self._line_of(name)]
         return kept or [name for name in names if "." in name or not self._growing[name].has_graph]
 
     def growths(self) -> list[Growth]:
@@ -79,7 +83,7 @@ class Trend:
     def _growth(self, where: str, rise: int, suspects: list[str]) -> Growth:
         rate = rise / (self._last.iteration - self._first.iteration)
         name, room = next(iter(suspects), None), room_left(self._task, where)
-        line = None if name is None else keeper_of(name, self._growing[name].origin).line
+        line = None if name is None else self._line_of(name)
         if name is not None and not self._is_kept(name):  # it has an end in sight
             room = None
         if where == WORKERS and (stored := _storing_line_of_dataset(self._task)):
@@ -101,11 +105,8 @@ class Trend:
             [n for n, x in sizes if x.has_graph or x.bytes or n.endswith("hooks")]
         )
         suspects = list(filter(self._is_kept, suspects))
-        if (
-            is_slower
-            and suspects
-            and all(a.seconds < b.seconds for a, b in pairwise(self._censuses))
-        ):
+        keeps_slowing = all(a.seconds < b.seconds for a, b in pairwise(self._censuses))
+        if is_slower and suspects and keeps_slowing:
             times = f"{1000 * first.seconds:.3g} ms to {1000 * last.seconds:.3g} ms"
             return self._incident(f"steps keep getting slower: {times}, {self._span}.", suspects)
         graphs = [x for x in suspects if self._growing[x].has_graph]
@@ -145,9 +146,7 @@ class Trend:
             size, before = self._growing[name], self._first.sizes[name].count
             graph = ", and holds autograd's graph" * (size.has_graph and size.unit == "entries")
             lines.append(f"{name} has grown from {before} to {size.count} {size.unit}{graph}.")
-        line = line or next(
-            filter(None, (keeper_of(x, self._growing[x].origin).line for x in suspects)), None
-        )
+        line = line or next(filter(None, map(self._line_of, suspects)), None)
         lines += [at(line)] if line else []
         lines.append(_advice([self._growing[name] for name in suspects], line))
         details = {"attributes": suspects} | ({"line": line} if line else {})

@@ -1,4 +1,4 @@
-"""Says when a rank has been out of data for long, and so is only keeping the others company."""
+"""Warns when a rank has been out of data for long, and so does no useful work."""
 
 from __future__ import annotations
 

@@ -16,7 +16,7 @@ from hookreg.core.registry import register_hook
 from hookreg.core.task import Task
 from hookreg.core.trace import TracedCall
 from hookreg.detect.batches import Batch, DataDetector
-from hookreg.detect.detector import finding, findings
+from hookreg.detect.detector import finding
 from hookreg.detect.traces import BINARY, CLASSES, is_trained_on, loss_calls, value_of
 
 KIND = "unseen_classes"
@@ -69,10 +69,8 @@ class LabelValues(DataDetector):
         if len(calls) == 1 and calls[0].name in (*CLASSES, *BINARY):
             self._note_labels(task, batch, calls[0])
         for call in calls:
-            labels, target = (
-                value_of(call, "target") if call.name in CLASSES else None,
-                batch.target,
-            )
+            labels = value_of(call, "target") if call.name in CLASSES else None
+            target = batch.target
             if call.input and labels is not None and isinstance(target, Tensor):
                 is_loaded = labels.shape == target.shape and bool((labels == target.cpu()).all())
                 self._classes = call.input.shape[-1] * is_loaded
@@ -115,7 +113,7 @@ class LabelValues(DataDetector):
             self._warn_of_constant(task, "Check how the labels are read, scaled and cast.")
         tested, self._tested = self._tested, Counter()
         is_known = self._trained.total() >= PER_CLASS * self._classes and not self._unread
-        if tested.total() < MIN_SAMPLES or not is_known or ("sorted_labels", "") in findings(task):
+        if tested.total() < MIN_SAMPLES or not is_known:
             return
         unseen = sorted(x for x in tested if x not in self._trained and 0 <= x < self._classes)
         if (share := sum(tested[x] for x in unseen) / tested.total()) >= MIN_SHARE:

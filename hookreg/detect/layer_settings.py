@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
 
 from torch import Tensor, nn
 
@@ -14,12 +13,11 @@ from hookreg._internal.torch_internals import NormBase
 from hookreg._internal.trees import tensors_in
 from hookreg.core.errors import some
 from hookreg.core.history import can_sample
-from hookreg.core.incident import Incident, Topic, define_kind
+from hookreg.core.incident import Topic, define_kind
 from hookreg.core.records import BatchRecord
 from hookreg.core.registry import register_hook
 from hookreg.core.task import Task
-from hookreg.detect.detector import finding, has_cause
-from hookreg.detect.loss_wiring import nearest_layer
+from hookreg.detect.detector import Found, finding, has_cause
 from hookreg.detect.traces import (
     TraceDetector,
     before_reshapes,
@@ -27,6 +25,7 @@ from hookreg.detect.traces import (
     layer_calls,
     loss_calls,
     name_of,
+    nearest_layer,
     node_of,
     value_of,
 )
@@ -34,7 +33,6 @@ from hookreg.detect.traces import (
 KIND = "layer_settings"
 KERAS_LIKE = 0.9  # a momentum or a dropout rate that was meant as its complement
 UPDATES = 8  # after which units that began alike have had time to differ
-Found = Iterator[tuple[str, Incident]]  # each with its place
 
 define_kind(
     KIND,
@@ -170,9 +168,8 @@ def _identical_units(task: Task, batch: BatchRecord) -> Found:
         return
     if not _has_equal_rows(next(iter(hidden.values()))):  # an adapter's second half starts at zero
         return
-    if 2 * len(alike := [x for x, weight in hidden.items() if _has_equal_rows(weight)]) > len(
-        hidden
-    ):
+    alike = [x for x, weight in hidden.items() if _has_equal_rows(weight)]
+    if 2 * len(alike) > len(hidden):
         what = (
             f"all units of {some((label_of(task, x) for x in alike), 4)} have the same weights, as "
             "after an initialisation with zeros or a constant. They get the same gradient, and "

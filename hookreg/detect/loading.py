@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
 
 from hookreg.core.errors import some
 from hookreg.core.incident import Incident, Topic, define_kind
 from hookreg.core.registry import register_hook
 from hookreg.core.script import LoadRecord, ScriptRecord
 from hookreg.core.task import Task
-from hookreg.detect.detector import Detector, finding
+from hookreg.detect.detector import Detector, Found, finding
 
 KIND = "weights_not_loaded"
 
@@ -44,7 +43,7 @@ class Loading(Detector):
             self.warn_of_script(task, place, incident)
 
 
-def failed_loads(script: ScriptRecord) -> Iterator[tuple[str, Incident]]:
+def failed_loads(script: ScriptRecord) -> Found:
     """Yield each fault of a `load_state_dict`, with its place."""
     loads = list(script.loads)
     for number, load in enumerate(loads):

@@ -56,7 +56,10 @@ def _sum_to_one(values: Tensor, dim: int) -> bool:
 
 
 def _log_probabilities(call: TracedCall, source: Any) -> Fault | None:
-    """Values that are all negative pass, since a focal loss weighs its log-probabilities."""
+    """Check that the scores are log-probabilities.
+
+    Values that are all negative pass, since a focal loss weighs its log-probabilities.
+    """
     scores = value_of(call, next(iter(call.arguments)))
     # With no reduction, nll_loss also serves to pick one score from each row.
     is_lookup = call.name == "nll_loss" and call.arguments["reduction"] == "none"
@@ -76,15 +79,13 @@ def _kl_target(call: TracedCall, source: Any) -> Fault | None:
         return "has log_target=True, and a target that is not a logarithm", "Drop log_target."
     if not call.arguments["log_target"] and target.min() < -SLACK:
         fix = "Give it probabilities, or log-probabilities with log_target=True."
-        return (
-            f"expects a target of probabilities, and is given values down to {target.min():.3g}",
-            fix,
-        )
+        what = f"expects a target of probabilities, and is given values down to {target.min():.3g}"
+        return what, fix
     return None
 
 
 def _clipped_logits(call: TracedCall, source: Any) -> Fault | None:
-    """`loss_wiring` has the softmax and the sigmoid, which it finds in every pass."""
+    """Check for an activation on the logits. `loss_wiring` finds one softmax or sigmoid."""
     if call.name == "binary_cross_entropy" and operation(source) == "Sigmoid":
         source = before_reshapes(first_input(source))
         if operation(source) in ("Sigmoid", "Softmax"):

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from typing import Any
 
 from torch import Tensor, nn
@@ -10,7 +9,6 @@ from torch import Tensor, nn
 from hookreg._internal.criteria import loss_functions
 from hookreg._internal.graphs import (
     BCE,
-    RESHAPES,
     SUMS,
     first_input,
     leaves,
@@ -24,13 +22,13 @@ from hookreg._internal.torch_internals import node_saved, node_shape
 from hookreg.core.incident import Incident, Topic, define_kind
 from hookreg.core.registry import register_hook
 from hookreg.core.task import Task
-from hookreg.detect.detector import Detector, finding
+from hookreg.detect.detector import Detector, Found, finding
+from hookreg.detect.traces import before_reshapes, nearest_layer
 
 KIND = "loss_wiring"
 _ELEMENTWISE = frozenset(
     {"Abs", "Clamp", "Maximum", "Mean", "Minimum", "Neg", "Pow", "Sqrt", "Sum"}
 )
-Found = Iterator[tuple[str, Incident]]  # each with its place
 
 define_kind(
     "loss_wiring",
@@ -93,28 +91,14 @@ class LossWiring(Detector):
                 self.warn(task, name, Incident(KIND, message, details={"term": name}))
 
 
-def _source(node: Any) -> Any:
-    """Return the autograd node that computed this node's first input, skipping reshapes."""
-    node = first_input(node)
-    while operation(node) in RESHAPES:
-        node = first_input(node)
-    return node
-
-
-def nearest_layer(task: Task, node: Any) -> str:
-    """Return the name of the layer whose parameter is the nearest behind an autograd node."""
-    names: dict[Tensor, str] = {parameter: name for name, parameter in task.trained_parameters}
-    name = next((names[leaf] for leaf in leaves(node) if leaf in names), "")
-    return name.rpartition(".")[0] or name
-
-
 def squashed_twice(task: Task, loss: Tensor) -> Found:
     for term in loss_terms(loss):
         if operation(term) in ("NllLoss", "NllLoss2D"):
-            term = _source(term)
+            term = before_reshapes(first_input(term))
         if operation(term) not in ("LogSoftmax", BCE):
             continue
-        if (squash := operation(source := _source(term))) not in ("Softmax", "Sigmoid"):
+        source = before_reshapes(first_input(term))
+        if (squash := operation(source)) not in ("Softmax", "Sigmoid"):
             continue
         layer = nearest_layer(task, source)
         *_, (name, last) = (modules := named_modules(task.base_model)).items()

@@ -176,7 +176,7 @@ def _is_fresh_norm(layer: nn.Module) -> bool:
 
 
 def _source(line: str | None) -> str:
-    """Return a line of code with the two after it, or a text that stands for an unknown one."""
+    """Return the code of the call at file:number, or "training" if that cannot be read."""
     file, _, number = (line or ":0").rpartition(":")
     lines = [linecache.getline(file, int(number) + n) for n in range(4)]
     is_whole = lines[0].count("(") <= lines[0].count(")")

@@ -124,9 +124,8 @@ class NotLearning(Detector):
         self.has_learned |= learns
         # Else 32 looks each time that the run doubles in length, or 16 if those have the samples.
         looks = 16 if 16 * pending[1][0] >= 2 * MIN_SAMPLES else 32
-        if 2.2 * iteration < min(
-            task.max_iteration or 0, PATIENCE
-        ):  # too early to count for chance
+        is_too_early = 2.2 * iteration < min(task.max_iteration or 0, PATIENCE)
+        if is_too_early:  # to count for a verdict of chance
             looks //= 2
         gap = (1 << iteration.bit_length()) // (2 * looks)
         self.every = SELDOM if learns else min(max(gap, OFTEN), SELDOM)
@@ -181,7 +180,10 @@ class NotLearning(Detector):
             self._tests.append(task.readings.later(measure_test(logits, labels)))
 
     def _judge_test(self, task: Task) -> None:
-        """A weak signal scores near chance too. But then the outputs do not group by class."""
+        """Warn of a model that fits its training labels, and is near chance on the test data.
+
+        A weak signal scores near chance too. But then the outputs do not group by class.
+        """
         if self._tested[1] < 0.9 * task.iteration:  # the model has moved on since
             return
         tests = [x for x in map(task.readings.arrived, self._tests) if x[0]]

@@ -10,11 +10,11 @@ from typing import Any
 import torch
 
 from hookreg.core.errors import some
-from hookreg.core.incident import Incident, Topic, define_kind
+from hookreg.core.incident import Topic, define_kind
 from hookreg.core.registry import register_hook
 from hookreg.core.script import ScriptRecord
 from hookreg.core.task import Task
-from hookreg.detect.detector import Detector, finding
+from hookreg.detect.detector import Detector, Found, finding
 
 KIND = "optimizer_settings"
 REBUILDS = 8  # in a row, each for a single step
@@ -57,7 +57,7 @@ class OptimizerSettings(Detector):
             self.warn_of_script(task, place, incident)
 
 
-def rebuilt_optimizers(script: ScriptRecord) -> Iterator[tuple[str, Incident]]:
+def rebuilt_optimizers(script: ScriptRecord) -> Found:
     """Yield the fault of many optimizers with momentum that have each made one step."""
     once = (x for x in script.optimizers if x.steps == 1 and x.has_state)
     for (line, _), count in Counter((x.line, x.parameter_ids) for x in once).most_common(1):
@@ -75,12 +75,8 @@ def _faults(task: Task, group: dict[str, Any]) -> Iterator[tuple[str, str, str]]
         if p in members and p.dtype is torch.float16 and p.grad is not None
     ]
     is_adaptive = "betas" in group or "alpha" in group or "lr_decay" in group
-    if (
-        halves
-        and is_adaptive
-        and not group.get("fused")
-        and not torch.tensor(numbers.get("eps", 1.0)).half()
-    ):
+    is_at_risk = halves and is_adaptive and not group.get("fused")
+    if is_at_risk and not torch.tensor(numbers.get("eps", 1.0)).half():
         yield (
             "eps",
             f"has eps={group['eps']:g}, which is 0 in float16, the type of {some(halves, 3)}. A "

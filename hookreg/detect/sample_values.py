@@ -30,6 +30,7 @@ from hookreg.detect.traces import (
 LARGE = 100  # a column's median magnitude
 FAINT = 0.006  # the inputs' spread. Pixels that are divided by 255 twice have at most 0.002
 MIN_ROWS = 8
+STANDARDISE = "Subtract each column's mean, and divide by its standard deviation."
 _WEIGHTED = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.RNNBase)
 Found = Iterator[tuple[str, int, Incident]]  # a place, and how many traced passes must show it
 
@@ -109,11 +110,8 @@ def _of_inputs(
     columns = values.transpose(0, 1).flatten(1)
     sizes, spread = columns.abs().median(1).values, float(columns.std(1).max())
     layers = [x for x, _ in layer_calls(batch) if not any(x.children())]
-    is_normalised = (
-        any("Norm" in type(x).__name__ for x in layers[layers.index(layer) + 1 :][:1])
-        if layer in layers
-        else False
-    )
+    following = layers[layers.index(layer) + 1 :] if layer in layers else []
+    is_normalised = any("Norm" in type(x).__name__ for x in following[:1])
     if (values == values[0]).all():
         if (
             batch.loader is not None
@@ -134,8 +132,7 @@ def _of_inputs(
             f"the inputs are not normalised: column{'s' * (len(large) > 1)} {some(large, 3)} "
             f"reach{'es' * (len(large) == 1)} {label} on that scale."
         )
-        fix = "Subtract each column's mean, and divide by its standard deviation."
-        yield "columns", 1, finding("input_scale", what, call.line, fix, module=name)
+        yield "columns", 1, finding("input_scale", what, call.line, STANDARDISE, module=name)
     elif spread < FAINT * max(1, float(sizes.max())) and values.ndim == 4 and not is_normalised:
         what = (
             f"the images hardly vary where they reach {label}: their standard deviation is "

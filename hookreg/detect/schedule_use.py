@@ -15,13 +15,12 @@ from hookreg.core.incident import Topic, define_kind
 from hookreg.core.registry import register_hook
 from hookreg.core.script import OptimizerRecord
 from hookreg.core.task import Task
-from hookreg.detect.detector import Detector, finding, findings
+from hookreg.detect.detector import Detector, Fault, finding, findings
 
 KIND = "schedule_use"
 MIN_UPDATES = 32
 MAX_TOTAL = 50_000  # samples of an evaluation
 GONE = 2e-3  # of the highest rate
-Fault = tuple[str, str | None, str]  # what is wrong, its line, and the fix
 
 define_kind(
     KIND,
@@ -63,9 +62,8 @@ class ScheduleUse(Detector):
                 f"{points[-1].rate:.3g}"
             ) + (f", in {own.scheduler_steps} steps." if own and own.scheduler_steps else ".")
             fix = "If the scheduler counts in epochs, step it after each epoch, and not each batch."
-            self.warn(
-                task, "", finding("dead_schedule", what, (own and own.scheduler_line) or line, fix)
-            )
+            line = (own and own.scheduler_line) or line
+            self.warn(task, "", finding("dead_schedule", what, line, fix))
 
 
 def _gone_since(task: Task, points: list[Update]) -> int | None:
@@ -139,11 +137,8 @@ def _of_scheduler(
             f"the warm-up never ends: after {epochs} epochs, {name} has brought the learning rate "
             f"to {rates[-1]:.3g} of {full:.3g}."
         )
-        yield (
-            what,
-            built,
-            f"Size the schedule by the run's updates, of which there were {own.steps}.",
-        )
+        fix = f"Size the schedule by the run's updates, of which there were {own.steps}."
+        yield what, built, fix
     elif len(given) >= 3 and own.scheduler_mode is None and any(b < a for a, b in pairwise(given)):
         what = (
             f"{name}.step is given a metric, such as {given[-1]:.3g}, which it takes for the epoch."
@@ -160,10 +155,10 @@ def _of_scheduler(
 
 def _ends_early(rates: list[float]) -> bool:
     """Return whether the rate is next to nothing within the first two thirds of the run."""
-    early = rates[: 2 * len(rates) // 3]
-    return bool(early) and min(
-        early[early.index(max(early[: len(early) // 2 + 1])) :]
-    ) < 0.01 * max(rates)
+    if not (early := rates[: 2 * len(rates) // 3]):
+        return False
+    peak = early.index(max(early[: len(early) // 2 + 1]))
+    return min(early[peak:]) < 0.01 * max(rates)
 
 
 def _is_rising_accuracy(values: list[float]) -> bool:

@@ -10,7 +10,7 @@ from hookreg.core.records import BatchRecord
 from hookreg.core.registry import register_hook
 from hookreg.core.script import Score
 from hookreg.core.task import Task
-from hookreg.detect.detector import finding
+from hookreg.detect.detector import Fault, finding
 from hookreg.detect.traces import BINARY, CLASSES, DISTANCES, TraceDetector, loss_calls, value_of
 
 KIND = "wrong_score"
@@ -18,7 +18,6 @@ KIND = "wrong_score"
 _KEEPING = {"cat", "clone", "contiguous", "cpu", "detach", "double", "flatten", "float", "get"}
 _KEEPING |= {"getitem", "reshape", "squeeze", "to", "type", "view", "view_as"}
 _ELEMENTWISE = {"abs", "double", "float", "int", "long", "pow", "square", "to", "type"}
-Fault = tuple[str, str | None, str]  # what is wrong, its line, and the fix
 
 define_kind(
     KIND,
@@ -138,9 +137,8 @@ def _other_scale(score: Score, trained: list[tuple[float, float]]) -> Iterator[F
     data, output = sorted(score.operands, key=lambda x: x.model is not None)
     if data.model or data.values is None or len(data.values) < 16:
         return
-    if _behind(output, _KEEPING).name != "output" or math.prod(data.shape) != math.prod(
-        output.shape
-    ):
+    is_same_size = math.prod(data.shape) == math.prod(output.shape)
+    if _behind(output, _KEEPING).name != "output" or not is_same_size:
         return
     mean, std = float(data.values.float().mean()), float(data.values.float().std())
     if all(b and (std > 10 * b or abs(mean - a) > 10 * b) for a, b in trained):

@@ -22,6 +22,7 @@ from hookreg.detect.detector import finding, is_named
 from hookreg.detect.growth import CENSUSES, Trend
 from hookreg.detect.wasted_time import find_waste
 from hookreg.explain.memory.census import Census, take_census
+from hookreg.explain.memory.footprint import duration_text
 from hookreg.explain.ranks.pace import find_slow_rank
 from hookreg.explain.ranks.records import Step
 
@@ -88,7 +89,7 @@ class SlowRun(Hook):
         self.reported: set[str] = set()
 
     def on_start(self, task: Task) -> None:
-        self._window = Window(Recompiles())
+        self._window = Window()
         self._steps: list[Timing] = []
         self._size = MIN_STEPS
         self._censuses: deque[Census] = deque(maxlen=CENSUSES)
@@ -168,8 +169,8 @@ class Recompiles:
 class Window:
     """Holds the latest steps' timings and the recompiles for the checks."""
 
-    def __init__(self, recompiles: Recompiles) -> None:
-        self.recompiles = recompiles
+    def __init__(self) -> None:
+        self.recompiles = Recompiles()
         self.steps: Sequence[Timing] = ()
         self.steps_seen = 0
 
@@ -182,14 +183,12 @@ def _input_bound(task: Task, window: Window) -> Incident | None:
     wait = median(step[1] for step in window.steps)
     if not _is_noticeable(wait, window) or wait < 0.75 * window.seconds:
         return None
-    loader, lines = (
-        task.last_batch.loader,
-        task.run_state.script.timeline.sampler.costly_lines(DATA),
-    )
+    loader = task.last_batch.loader
+    lines = task.run_state.script.timeline.sampler.costly_lines(DATA)
     remedy = f"Raise {loader.workers_option} (now {loader.workers})" if loader else "Add workers"
     what = (
-        f"{min(wait / window.seconds, 1):.0%} of a step is spent waiting for data: {_ms(wait)} of "
-        f"{_ms(window.seconds)}."
+        f"{min(wait / window.seconds, 1):.0%} of a step is spent waiting for data: "
+        f"{duration_text(wait)} of {duration_text(window.seconds)}."
     )
     fix = f"{remedy}, or make samples cheaper to read, by decoding and resizing ahead of time."
     incident = finding("input_bound", what, lines[0].line if lines else None, fix)
@@ -205,9 +204,9 @@ def _recompiles(task: Task, window: Window) -> Incident | None:
                 "recompiles",
                 f"torch.compile has recompiled {getattr(code, 'co_qualname', code)} in "
                 f"{len(seconds)} steps, which took {sum(seconds):.1f} s. A usual one takes "
-                f"{_ms(window.seconds)}, and at its limit it stops compiling that function.\n"
-                f"The last reason: {reason.strip():.300}\nKeep a number that changes in a tensor. "
-                "Pad shapes that change, or compile with dynamic=True.",
+                f"{duration_text(window.seconds)}, and at its limit it stops compiling that "
+                f"function.\nThe last reason: {reason.strip():.300}\nKeep a number that changes in "
+                "a tensor. Pad shapes that change, or compile with dynamic=True.",
                 details={"steps": len(seconds), "seconds": sum(seconds)},
             )
     return None
@@ -222,8 +221,8 @@ def _anomaly_mode(task: Task, window: Window) -> Incident | None:
         "anomaly_mode",
         f"autograd's anomaly mode is on. It records a stack for every operation, which here takes "
         f"{1e6 * _seconds_for_an_operation():.0f} us instead of {1e6 * usual:.0f}, in a step of "
-        f"{_ms(window.seconds)}.\nRemove torch.autograd.set_detect_anomaly(True). hookreg traces a "
-        "NaN to its operation without it.",
+        f"{duration_text(window.seconds)}.\nRemove torch.autograd.set_detect_anomaly(True). "
+        "hookreg traces a NaN to its operation without it.",
     )
 
 
@@ -255,10 +254,6 @@ def _wasted_time(task: Task, window: Window) -> Incident | None:
 
 def _is_noticeable(wait: float, window: Window) -> bool:
     return wait >= _NOTICEABLE_WAIT and wait * window.steps_seen >= _NOTICEABLE_TOTAL
-
-
-def _ms(seconds: float) -> str:
-    return f"{1000 * seconds:.3g} ms" if seconds < 1 else f"{seconds:.3g} s"
 
 
 CHECKS: dict[str, Callable[[Task, Window], Incident | None]] = {

@@ -5,15 +5,14 @@ from __future__ import annotations
 import itertools
 import math
 from collections import Counter
-from collections.abc import Iterator
 from typing import NamedTuple
 
 from hookreg._internal.lines import short
-from hookreg.core.incident import Incident, Topic, define_kind
+from hookreg.core.incident import Topic, define_kind
 from hookreg.core.records import PROBED_STEPS
 from hookreg.core.registry import register_hook
 from hookreg.core.task import Task
-from hookreg.detect.detector import Detector, finding
+from hookreg.detect.detector import Detector, Found, finding
 
 KIND = "step_order"
 REPEATS = 3  # steps that must show a fault, since a script may skip or repeat one on purpose
@@ -42,9 +41,6 @@ class Call(NamedTuple):
     def adds(self) -> bool:
         """Whether it is a backward pass that has reached this optimizer's parameters."""
         return self.name == "backward" and self.after != self.before
-
-
-Fault = tuple[str, Incident]  # with a key that is the same each time
 
 
 @register_hook("step_order")
@@ -78,7 +74,7 @@ class StepOrder(Detector):
                 self.warn(task, key, incident)
 
 
-def _carried(task: Task, calls: list[Call], applied: float) -> Iterator[Fault]:
+def _carried(task: Task, calls: list[Call], applied: float) -> Found:
     """Yield the fault of a backward pass that adds to gradients which are not this step's."""
     if not (passes := [call for call in calls if call.adds]):
         return
@@ -93,12 +89,8 @@ def _carried(task: Task, calls: list[Call], applied: float) -> Iterator[Fault]:
     source = next((x for x in reversed(earlier[: max(others, default=0)]) if x.adds), None)
     # An encoder that several heads share is meant to add up their losses.
     script = task.run_state.script
-    if (
-        source is None
-        or source.line == last.line
-        or script.is_shared_pass
-        or not script.is_adversarial
-    ):
+    is_meant = script.is_shared_pass or not script.is_adversarial
+    if source is None or source.line == last.line or is_meant:
         return
     if last.before and all(call.after for call in earlier[earlier.index(source) :]):
         what = (
@@ -109,16 +101,15 @@ def _carried(task: Task, calls: list[Call], applied: float) -> Iterator[Fault]:
         yield "leaked", finding(KIND, what, last.line, fix)
 
 
-def _discarded(task: Task, calls: list[Call]) -> Iterator[Fault]:
+def _discarded(task: Task, calls: list[Call]) -> Found:
     """Yield the fault of backward passes whose gradients are cleared before any step."""
     passes = [n for n, call in enumerate(calls) if call.adds]
     if not passes or not calls[passes[-1]].after:
         return
     last, ending = calls[passes[-1]], calls[passes[-1] + 1 :]
     if not ending[-1].before:
-        if any(
-            (task.run_state.step.grad_norms or {"unknown": 1}).values()
-        ):  # only a part is frozen
+        norms = task.run_state.step.grad_norms
+        if not norms or any(norms.values()):  # unknown, or only a part is frozen
             return
         line = next((x.line for x in ending if x.name == "zero_grad" and x.before), last.line)
         what = "the gradients are cleared between backward and step, so the update uses none."
@@ -153,7 +144,7 @@ def _has_new_batches(task: Task, lost: int) -> bool:
     return batch.number >= lost and task.run_state.step.dropped_batch != batch.number
 
 
-def _clipped(calls: list[Call]) -> Iterator[Fault]:
+def _clipped(calls: list[Call]) -> Found:
     """Yield the fault of clipping that changes no update."""
     if not (passes := [n for n, call in enumerate(calls) if call.adds]):
         return
@@ -172,7 +163,7 @@ def _clipped(calls: list[Call]) -> Iterator[Fault]:
         yield "clipped", finding(KIND, what, call.line, "Clip between backward and step.")
 
 
-def _scaled(calls: list[Call]) -> Iterator[Fault]:
+def _scaled(calls: list[Call]) -> Found:
     """Yield the fault of gradients that are clipped or applied with a GradScaler's factor."""
     names = [call.name for call in calls]
     if "unscale" in names:

@@ -17,8 +17,8 @@ from hookreg.core.records import BatchRecord
 from hookreg.core.registry import register_hook
 from hookreg.core.task import Task
 from hookreg.core.trace import TracedCall
-from hookreg.detect.detector import Detector, finding, has_cause
-from hookreg.detect.sample_values import first_layer
+from hookreg.detect.detector import Detector, Fault, finding, has_cause
+from hookreg.detect.sample_values import STANDARDISE, first_layer
 from hookreg.detect.terms import chance_of, lone_loss, terms_of
 from hookreg.detect.traces import (
     BINARY,
@@ -37,7 +37,6 @@ HUGE = 1000
 SHRUNK, WIPED, UNMOVED = 0.3, 0.03, 0.003  # of the weights' first norm
 _LINEAR = RESHAPES | {"AccumulateGrad", "Add", "Addmm", "Mm", "Mul", "Div", "Expand"}
 _LINEAR |= {"NllLoss", "LogSoftmax", "MseLoss", "BinaryCrossEntropyWithLogits", "NativeDropout"}
-Cause = tuple[str, str | None, str]  # what is wrong, its line, and the fix
 
 
 @register_hook("stuck_loss")
@@ -52,9 +51,9 @@ class StuckLoss(Detector):
     def on_start(self, task: Task) -> None:
         self._targets: list[Tensor] = []  # some of each traced pass
         self._terms: set[tuple[str, float]] = set()  # the name and weight of the loss's one term
-        self._suspects: list[Cause] = []  # in the latest traced pass
-        self._first_suspects: list[Cause] = []
-        self._linear: list[Cause] = []
+        self._suspects: list[Fault] = []  # in the latest traced pass
+        self._first_suspects: list[Fault] = []
+        self._linear: list[Fault] = []
 
     def see_trace(self, task: Task, batch: BatchRecord) -> None:
         if not is_trained_on(batch):
@@ -127,41 +126,37 @@ def _guess(name: str, batches: list[Tensor]) -> float:
     return float(torch.special.entr(shares).sum(0).mean())
 
 
-def _size(values: Tensor) -> float:
+def _rms(values: Tensor) -> float:
     return float(values.double().square().mean().sqrt())
 
 
-def _huge_targets(call: TracedCall) -> Iterator[Cause]:
+def _huge_targets(call: TracedCall) -> Iterator[Fault]:
     output, target = value_of(call, "input"), value_of(call, "target")
     if call.name not in DISTANCES or output is None or target is None:
         return
-    if _size(target) > max(100, 3 * _size(output)):
+    if _rms(target) > max(100, 3 * _rms(output)):
         what = (
-            f"the targets are not scaled. They are about {_size(target):.3g}, and the first "
-            f"outputs about {_size(output):.3g}."
+            f"the targets are not scaled. They are about {_rms(target):.3g}, and the first "
+            f"outputs about {_rms(output):.3g}."
         )
         yield what, call.line, "Standardise the targets, and scale the predictions back."
 
 
-def huge_inputs(batch: BatchRecord) -> Iterator[Cause]:
+def huge_inputs(batch: BatchRecord) -> Iterator[Fault]:
     """Yield the cause if a column of a table among the batch's inputs is in the thousands."""
     for tensor in tensors_in(batch.inputs):
         if is_plain(tensor) and tensor.ndim == 2 and not tensor.requires_grad:
             size, column = tensor[:256].abs().float().cpu().median(0).values.max(0)
             if HUGE <= size < math.inf and tensor is not batch.target:
                 what = f"the inputs are not normalised. Column {column} is about {size:.3g}."
-                yield (
-                    what,
-                    None,
-                    "Subtract each column's mean, and divide by its standard deviation.",
-                )
+                yield what, None, STANDARDISE
 
 
-def _offset_inputs(task: Task, batch: BatchRecord) -> Iterator[Cause]:
+def _offset_inputs(task: Task, batch: BatchRecord) -> Iterator[Fault]:
     first = first_layer(batch, trains=True)
     if first is not None and len(first[2]) >= 16:
         layer, call, values = first
-        mean, spread = _size(values.mean(0)), _size(values - values.mean(0))
+        mean, spread = _rms(values.mean(0)), _rms(values - values.mean(0))
         if mean / 1e5 < spread < mean / 20:
             what = (
                 f"the inputs of {label_of(task, layer)} are nearly the same for all samples. They "
@@ -170,7 +165,7 @@ def _offset_inputs(task: Task, batch: BatchRecord) -> Iterator[Cause]:
             yield what, call.line, "Standardise each feature, or put a BatchNorm before that layer."
 
 
-def _linear(task: Task, batch: BatchRecord) -> Iterator[Cause]:
+def _linear(task: Task, batch: BatchRecord) -> Iterator[Fault]:
     assert batch.loss_with_graph is not None
     layers = dict(layer_calls(batch, nn.Linear))
     inner = list(graph_nodes(batch.loss_with_graph))
@@ -183,7 +178,7 @@ def _linear(task: Task, batch: BatchRecord) -> Iterator[Cause]:
         yield what, list(layers.values())[1].line, "Put a ReLU or the like between the layers."
 
 
-def _unmoved(task: Task) -> Iterator[Cause]:
+def _unmoved(task: Task) -> Iterator[Fault]:
     history = task.run_state.history
     moved, rates = history.movement(task.trained_parameters), [x.rate for x in history.points]
     is_warming_up = rates[-1] > rates[-len(rates) // 4]
@@ -195,7 +190,7 @@ def _unmoved(task: Task) -> Iterator[Cause]:
         yield what, None, "Raise it. SGD needs a much higher one than Adam."
 
 
-def _relapsed(task: Task, guess: float) -> Iterator[Cause]:
+def _relapsed(task: Task, guess: float) -> Iterator[Fault]:
     points = [x for x in task.run_state.history.points if math.isfinite(x.loss)]
     size = max(len(points) // 32, 4)
     parts = [points[n : n + size] for n in range(0, len(points) // 2, size)]
@@ -210,7 +205,7 @@ def _relapsed(task: Task, guess: float) -> Iterator[Cause]:
         yield what, None, "Lower the learning rate, or clip the gradients."
 
 
-def _wiped_weights(task: Task, left: float = WIPED) -> Iterator[Cause]:
+def _wiped_weights(task: Task, left: float = WIPED) -> Iterator[Fault]:
     """Yield the cause if weight decay has shrunk most weight matrices to this share or less."""
     matrices = [(name, p) for name, p in task.trained_parameters if p.ndim > 1]
     decay = max((x.get("weight_decay") or 0 for x in task.optimizer.param_groups), default=0)

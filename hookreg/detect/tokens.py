@@ -111,10 +111,8 @@ class Tokens(TraceDetector):
             self._open_endings = -ENDINGS
             return
         self._open_endings += 1
-        if (
-            self._open_endings == ENDINGS
-            and (endings == endings.mode().values).float().mean() < 0.5
-        ):
+        commonest_share = (endings == endings.mode().values).float().mean()
+        if self._open_endings == ENDINGS and commonest_share < 0.5:
             what = (
                 f"each text begins with token {first}, but its labels stop with no end-of-text "
                 "token (eos), so the model never learns to stop."
@@ -168,18 +166,14 @@ def _open_future(task: Task, batch: BatchRecord, at: Alignment, streams: int) ->
     assert batch.loss_with_graph is not None
     recurrent = list(layer_calls(batch, nn.RNNBase))
     for layer, call in recurrent if streams == 1 else ():
-        if (
-            layer.bidirectional
-            and call.input
-            and sorted(call.input.shape[:2]) == sorted(at.ids.shape)
-        ):
+        reads_tokens = call.input and sorted(call.input.shape[:2]) == sorted(at.ids.shape)
+        if layer.bidirectional and reads_tokens:
             what = f"{label_of(task, layer)} is bidirectional, so it reads the token to predict."
             yield finding("future_leak", what, call.line, "Use bidirectional=False.")
     decoders = [call for _, call in layer_calls(batch, nn.TransformerDecoderLayer)]
     # A prefix whose labels are ignored may be open.
-    if not batch.has_whole_graph or not (
-        decoders or (streams == 1 and not recurrent and at.counts[:, 0].all())
-    ):
+    must_be_causal = decoders or (streams == 1 and not recurrent and at.counts[:, 0].all())
+    if not (batch.has_whole_graph and must_be_causal):
         return
     verdicts = _verdicts(batch, at)
     if False in verdicts and True not in verdicts:
@@ -268,17 +262,11 @@ def _padded_labels(batch: BatchRecord, loss: TracedCall) -> Iterator[Incident]:
     labels, size = _labels(loss), batch.size or 0
     assert labels is not None
     is_weighed = loss.arguments["reduction"] == "none" or loss.arguments["weight"] is not None
-    if (
-        is_weighed
-        or size < 4
-        or labels.ndim > 2
-        or labels.numel() % size
-        or labels.numel() < 4 * size
-    ):
+    has_sequences = size >= 4 and labels.numel() >= 4 * size and not labels.numel() % size
+    if is_weighed or labels.ndim > 2 or not has_sequences:
         return
     pad = _padding(labels.reshape(size, -1))
     if pad and pad[0] != loss.arguments["ignore_index"] and (share := pad[1].float().mean()) > 0.5:
         what = f"{share:.0%} of the labels are padding (id {pad[0]}), and {loss.name} counts them."
-        yield finding(
-            "padding", what, loss.line, f"Pass ignore_index={pad[0]}, or label them -100."
-        )
+        fix = f"Pass ignore_index={pad[0]}, or label them -100."
+        yield finding("padding", what, loss.line, fix)

@@ -9,7 +9,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from hookreg._internal.criteria import loss_functions
-from hookreg._internal.graphs import RESHAPES, first_input, operation, walk
+from hookreg._internal.graphs import RESHAPES, first_input, leaves, operation, walk
 from hookreg._internal.modules import named_modules
 from hookreg._internal.torch_internals import node_number
 from hookreg.core.records import BatchRecord
@@ -89,3 +89,10 @@ def label_of(task: Task, layer: nn.Module) -> str:
     """Return a layer's name with its class, as in `body.2 (LSTM)`, or its class alone."""
     name, kind = name_of(task, layer), type(layer).__name__
     return f"{name} ({kind})" if name else kind
+
+
+def nearest_layer(task: Task, node: Any) -> str:
+    """Return the name of the layer whose parameter is the nearest behind an autograd node."""
+    names: dict[Tensor, str] = {parameter: name for name, parameter in task.trained_parameters}
+    name = next((names[leaf] for leaf in leaves(node) if leaf in names), "")
+    return name.rpartition(".")[0] or name

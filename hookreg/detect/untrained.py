@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 
 from hookreg._internal.lines import short
 from hookreg.core.errors import some
@@ -11,10 +11,12 @@ from hookreg.core.incident import Incident, Topic, define_kind
 from hookreg.core.registry import register_hook
 from hookreg.core.script import ModelRecord, OptimizerRecord, ScriptRecord, Use
 from hookreg.core.task import Task
-from hookreg.detect.detector import Detector, finding
+from hookreg.detect.detector import Detector, Found, finding
 
 KIND = "nothing_trained"
 MIN_PASSES = 16  # before a model that has not changed counts
+# Why an optimizer has no gradient, its line, the fix, and if that is a fault whatever else trains.
+Cause = tuple[str, str | None, str, bool]
 
 define_kind(
     KIND,
@@ -54,7 +56,7 @@ def has_tried_to_train(script: ScriptRecord) -> bool:
     return is_idle or (bool(script.optimizers) and any(_unchanged_models(script)))
 
 
-def _unchanged_models(script: ScriptRecord) -> Iterator[tuple[str, Incident]]:
+def _unchanged_models(script: ScriptRecord) -> Found:
     """Yield a fault for each model that gets gradients in training mode, and has not changed."""
     copies = {copy for copy, _ in script.copies()}
     for model in script.models:
@@ -79,13 +81,11 @@ def _unchanged_models(script: ScriptRecord) -> Iterator[tuple[str, Incident]]:
                 "Build an optimizer from this model's parameters, once the model is complete, or "
                 "freeze it with requires_grad_(False)."
             )
-            yield (
-                model.label,
-                finding("unoptimized_parameters", what, line, fix, module=model.label),
-            )
+            incident = finding("unoptimized_parameters", what, line, fix, module=model.label)
+            yield model.label, incident
 
 
-def _idle_optimizers(script: ScriptRecord) -> Iterator[tuple[str, Incident]]:
+def _idle_optimizers(script: ScriptRecord) -> Found:
     # Beside another optimizer, one may be waiting for its turn, as a late discriminator does.
     for optimizer in script.optimizers:
         if optimizer.idle_steps and not optimizer.steps:
@@ -95,10 +95,7 @@ def _idle_optimizers(script: ScriptRecord) -> Iterator[tuple[str, Incident]]:
                 yield optimizer.line or "", finding(KIND, what, line, fix)
 
 
-def _why_idle(
-    script: ScriptRecord, optimizer: OptimizerRecord
-) -> tuple[str, str | None, str, bool]:
-    """Return the cause, its line, the fix, and whether it is a fault whatever else trains."""
+def _why_idle(script: ScriptRecord, optimizer: OptimizerRecord) -> Cause:
     events = optimizer.idle_events
     own = [x for x in script.models if x.parameter_ids & optimizer.parameter_ids]
     names, step = [x.name for x in events], events[-1].line if events else None
@@ -117,7 +114,7 @@ def _why_idle(
         fix = "Build the optimizer from that model, after the model is built, copied or loaded."
         return cause, optimizer.line, fix, True
     if called := [x for x in own if x.uses and not x.backwards]:
-        return _cut_off(script, called[0], step)
+        return _cut_off(called[0], step)
     fix = "Build the optimizer from the tensors that the loss is computed from."
     return "none of its parameters has a gradient", optimizer.line, fix, False
 
@@ -129,9 +126,7 @@ def _unheld(script: ScriptRecord) -> list[ModelRecord]:
     ]
 
 
-def _cut_off(
-    script: ScriptRecord, model: ModelRecord, step: str | None
-) -> tuple[str, str | None, str, bool]:
+def _cut_off(model: ModelRecord, step: str | None) -> Cause:
     cause = f"no backward pass reaches {model.label}"
     if not any(use.has_graph for use in model.uses) and not model.cuts:
         fix = "Call it outside no_grad, and detach nothing inside it."

@@ -31,10 +31,8 @@ def find_waste(timeline: Timeline, epochs: int) -> Incident | None:
     least = max(_LEAST_SECONDS, _SHARE * (total := sum(seconds.values())))
     for section in (x for x in (OTHER, "forward", EVALUATION) if seconds.get(x, 0) >= least):
         for line, share, samples, _ in timeline.sampler.costly_lines(section):
-            call, spent = (
-                _CLEARING.search(code_at(line).partition("#")[0]),
-                share * seconds[section],
-            )
+            call = _CLEARING.search(code_at(line).partition("#")[0])
+            spent = share * seconds[section]
             if call and spent >= least and samples >= _LEAST_SAMPLES:
                 each = duration_text(spent / steps)
                 what = f"{spent / total:.0%} of the time goes to {call[1]}: {each} a step."

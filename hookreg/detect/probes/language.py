@@ -1,10 +1,11 @@
-"""What a language model is trained to predict at each position, and which tokens it sees there.
+"""Probe what a language model is trained to predict at each position, and what it sees there.
 
 The labels are read off the gradient of the logits, so it does not matter who shifts them.
 """
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -69,7 +70,7 @@ class _Head:
         tokens = self.tokens.clone()
         following = torch.searchsorted(known, tokens[rows, at + distance], right=True)
         tokens[rows, at + distance] = known[following % len(known)]
-        numbers = iter(range(1 << 30))
+        numbers = itertools.count()
         new = _rows_first(self.bench, tokens).contiguous()
         sample = map_tensors(
             lambda x: new if next(numbers) == self.tokens_at else x, self.bench.batch.sample
@@ -186,9 +187,8 @@ def _heads(bench: Bench) -> list[_Head]:
             is_labelled, fits = lowest < 0, []
             for offset in _OFFSETS:
                 length = max(min(labels.size(1), tokens.size(1) - offset), 0)
-                hits = (labels[:, :length] == tokens[:, offset:][:, :length])[
-                    is_labelled[:, :length]
-                ]
+                equal = labels[:, :length] == tokens[:, offset:][:, :length]
+                hits = equal[is_labelled[:, :length]]
                 if len(hits) >= MIN_LABELS and hits.float().mean() > 0.97:
                     fits.append(offset)
             if len(fits) == 1:  # text that repeats itself fits several

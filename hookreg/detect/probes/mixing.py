@@ -1,4 +1,4 @@
-"""Does a sample's output depend on the other samples in its batch?"""
+"""Probe whether a sample's output depends on the other samples in its batch."""
 
 from __future__ import annotations
 

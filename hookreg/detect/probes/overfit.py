@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import math
 import time
+from contextlib import suppress
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from hookreg._internal.batch_parts import first_tensor
-from hookreg._internal.trees import named_tensors
+from hookreg._internal.trees import tensors_in
 from hookreg.core.incident import Incident, Topic, define_kind
 from hookreg.detect.probes.bench import Bench, NotApplicable, change, floats
 from hookreg.explain.rerun import run_loss
@@ -42,11 +43,9 @@ def overfit(bench: Bench) -> Incident | None:
     bench.set_mode(train=True)
     size = bench.batch.size or 0
     if bench.is_size_known and size > SAMPLES:
-        try:
+        with suppress(Exception):  # the model may need its batch whole
             _loss(bench, few := Rows(bench.batch).take(sample, slice(SAMPLES)))
             sample, size = few, SAMPLES
-        except Exception:  # the model needs its batch whole
-            pass
     first = lowest = _loss(bench, sample)[0].item()
     if not 0.1 < abs(first) < math.inf:
         raise NotApplicable(f"its loss is {first:.2g} already")
@@ -115,7 +114,7 @@ def _is_solved(bench: Bench, sample: Any) -> bool:
 
     A trained classifier may be at the lowest loss that smoothed or soft labels allow.
     """
-    target = next((x for _, x in named_tensors(bench.task.batch_target(sample))), None)
+    target = next(iter(tensors_in(bench.task.batch_target(sample))), None)
     scores = [x for x in bench.outputs(sample).values() if x.ndim > 1]
     return target is not None and any(_fits(x, target) for x in scores)
 

@@ -1,4 +1,4 @@
-"""Says what a run really did, in facts that are no alarms."""
+"""Summarises what a run really did: its models, data, loss, updates, time and memory."""
 
 from __future__ import annotations
 
@@ -34,7 +34,6 @@ class Summary(Detector):
     after = ("progress",)
     before = ("warning_summary",)
     config_switch = True
-    primary_only = True
     output_files = (summary.FILE,)
     _due: float = math.inf  # the iteration of the next write
 

@@ -62,11 +62,8 @@ def memory_lines(task: Task) -> Iterator[Line]:
     """Yield the line with the peak and its parts, and one for each memory that grows."""
     (peak, where), parts = peak_of(task), parts_of(task)
     text = ", ".join(f"{name} {size_text(size)}" for name, size in parts.items())
-    yield {
-        "topic": "Memory",
-        "text": f"peak {size_text(peak)} {where}: {text}",
-        "peak": peak,
-    } | parts
+    text = f"peak {size_text(peak)} {where}: {text}"
+    yield {"topic": "Memory", "text": text, "peak": peak} | parts
     for growth in task.run_state.script.memory.growth:
         keeper = f"; kept by {growth.keeper}{short(growth.line)}" if growth.keeper else ""
         yield {"topic": "Memory", "text": growth_text(growth) + keeper}

@@ -141,15 +141,15 @@ def _training(task: Task, seen: _Set, *, is_alone: bool) -> str:
         )
     else:
         epochs = seen.batches / loader.batches if loader.batches else seen.passes
-        is_cut = epochs < seen.passes - 1
-        parts.append(
-            f"{seen.passes:,} passes that read {seen.batches / seen.passes:.3g} of its "
-            f"{loader.batches:,} batches on average"
-            if is_cut
-            else f"{epochs:,.1f} epochs"
-            if epochs < seen.passes
-            else plural(seen.passes, "epoch")
-        )
+        if epochs < seen.passes - 1:
+            parts.append(
+                f"{seen.passes:,} passes that read {seen.batches / seen.passes:.3g} of its "
+                f"{loader.batches:,} batches on average"
+            )
+        elif epochs < seen.passes:
+            parts.append(f"{epochs:,.1f} epochs")
+        else:
+            parts.append(plural(seen.passes, "epoch"))
     text = f"train: {', '.join(parts)}"
     batches = round(min(seen.batches, history.batches) / max(history.updates, 1))
     if not seen.size:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections import Counter
 from collections.abc import Iterator
 from statistics import fmean
 
@@ -39,10 +40,8 @@ class LossFacts:
         if len(calls) != 1 or (scores := calls[0].input) is None or len(scores.shape) < 2:
             return
         is_ctc = calls[0].name == "ctc_loss"
-        labels, classes = (
-            value_of(calls[0], "target" + "s" * is_ctc),
-            scores.shape[-1 if is_ctc else 1],
-        )
+        labels = value_of(calls[0], "target" + "s" * is_ctc)
+        classes = scores.shape[-1 if is_ctc else 1]
         if labels is not None and not labels.is_floating_point():
             unused = calls[0].arguments["blank" if is_ctc else "ignore_index"]
             labels = labels[(labels >= 0) & (labels < classes) & (labels != unused)]
@@ -68,13 +67,9 @@ class LossFacts:
         if known < self._formulas.get(place, (0, ""))[0]:
             return
         earlier, formula = self._formulas.get(place), _formula(terms)
-        varies = (
-            earlier is not None
-            and earlier[0] == known
-            and not earlier[1].startswith(formula + place)
-        )
+        if earlier and earlier[0] == known and not earlier[1].startswith(formula + place):
+            self._varying.add(place)
         self._formulas[place] = known, formula + place
-        self._varying |= {place} if varies else set()
         lone = lone_loss(terms) if len(self._formulas) == 1 and terms[0].weight == 1 else None
         self._chance = None if lone is None else chance_of(lone)
 
@@ -110,12 +105,11 @@ class LossFacts:
 
 def _formula(terms: list[Term]) -> str:
     """Return the sum of the terms, with weights as against the first one's."""
-    unit, parts = abs(terms[0].weight) or 1.0, dict[str, int]()
+    unit, parts = abs(terms[0].weight) or 1.0, Counter[str]()
     for number, term in enumerate(terms):
         size = abs(term.weight) / unit if number or not term.weight else 1.0
         factor = "c x " if math.isnan(size) else f"{size:.3g} x " * (f"{size:.3g}" != "1")
-        text = f"{'-' if term.weight < 0 else '+'} {factor}{term.name}"
-        parts[text] = parts.get(text, 0) + 1
+        parts[f"{'-' if term.weight < 0 else '+'} {factor}{term.name}"] += 1
     texts = [text + f", {count} times" * (count > 1) for text, count in parts.items()]
     formula = " ".join(texts[:5] + ["and more"] * (len(texts) > 5)).removeprefix("+ ")
     # A mean's own factor is mostly that of accumulation.
