@@ -42,9 +42,9 @@ class OptimizerSettings(Detector):
         return math.inf if self._has_looked else task.iteration
 
     def on_update(self, task: Task) -> None:
-        if self._has_looked or not type(task.optimizer).__module__.startswith("torch.optim"):
+        has_looked, self._has_looked = self._has_looked, True
+        if has_looked or not type(task.optimizer).__module__.startswith("torch.optim"):
             return
-        self._has_looked = True
         name, own = type(task.optimizer).__name__, {id(p) for _, p in task.trained_parameters}
         built = [x for x in task.run_state.script.optimizers if x.parameter_ids & own]
         for group in task.optimizer.param_groups:

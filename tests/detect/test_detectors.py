@@ -310,3 +310,15 @@ def test_rising_targets_of_a_regression_are_not_sorted_classes():
     targets = (torch.arange(512.0) // 32)[:, None]
     data = targets / 8 - 1 + torch.randn(512, 8), targets
     assert run(mlp(out=1), 16, data, loss=F.mse_loss) == []
+
+
+def test_the_settings_of_another_librarys_optimizer_cost_no_later_step(monkeypatch):
+    class Own(torch.optim.SGD):
+        pass
+
+    detector, looks = REGISTERED["optimizer_settings"], []
+    look = detector.on_update
+    monkeypatch.setattr(detector, "on_update", lambda x, task: looks.append(look(x, task)))
+    model = mlp()
+    run(model, 8, optimizer=Own(model.parameters(), 0.01))
+    assert len(looks) == 1
