@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from hookreg._internal import shards
+from hookreg._internal.storage import is_dense, storage_address
 from hookreg._internal.trees import tensors_in
 from hookreg.core.errors import ConfigError
 
@@ -83,17 +84,6 @@ def _oversized_storages(state: Any) -> set[int]:
         address, used = storage_address(tensor), math.prod(sizes) * tensor.element_size()
         spare[address] = spare.get(address, tensor.untyped_storage().nbytes()) - 2 * used
     return {address for address, left in spare.items() if left > 1 << 16}
-
-
-def is_dense(value: Any) -> bool:
-    """Return whether a value is an ordinary tensor or parameter: no subclass, sparse or nested."""
-    is_plain = type(value) in (Tensor, torch.nn.Parameter)
-    return is_plain and value.layout is torch.strided and not value.is_nested
-
-
-def storage_address(tensor: Tensor) -> int:
-    """Return the address of the memory that a tensor shares with its views, or 0 if sparse."""
-    return tensor.untyped_storage().data_ptr() if tensor.layout is torch.strided else 0
 
 
 def _view(tensor: Tensor) -> object:

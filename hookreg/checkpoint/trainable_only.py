@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from hookreg._internal.modules import plain_name
-from hookreg.checkpoint.portable import is_dense
+from hookreg._internal.storage import is_dense
 from hookreg.checkpoint.weight_files import named_as_in, read_weights
 from hookreg.checkpoint.weights import live_state
 from hookreg.core.errors import ConfigError, some

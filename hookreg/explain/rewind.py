@@ -16,9 +16,9 @@ from hookreg._internal import rng, torch_internals
 from hookreg._internal.buffers import BufferSnapshot
 from hookreg._internal.modules import MODULE_INTERNALS, all_parameters
 from hookreg._internal.shards import SHARD_OF, is_shard
+from hookreg._internal.storage import storage_address
 from hookreg._internal.torch_internals import TorchDispatchMode
 from hookreg._internal.trees import tensors_in
-from hookreg.checkpoint.portable import storage_address
 from hookreg.core.collectives import Alone
 from hookreg.core.task import Task
 

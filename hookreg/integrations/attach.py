@@ -39,8 +39,9 @@ from hookreg.integrations.hosting import (
 )
 from hookreg.integrations.hosts import ATTACH
 from hookreg.integrations.hub import leave_out_of_uploads
+from hookreg.integrations.observer.listener import Listener
 from hookreg.integrations.observer.models import Invocation, Model
-from hookreg.integrations.observer.observer import Listener, Observer
+from hookreg.integrations.observer.observer import Observer
 from hookreg.integrations.observer.recorder import Recorder
 from hookreg.integrations.weighing import Weigher
 

@@ -10,7 +10,6 @@ from typing import Any
 import torch
 from omegaconf import DictConfig, OmegaConf
 from torch import nn
-from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from hookreg._internal import rng
@@ -21,6 +20,7 @@ from hookreg._internal.shards import is_sharded
 from hookreg.checkpoint.store import CheckpointConfig
 from hookreg.config.build import build_hooks, check_given
 from hookreg.config.composition import compose
+from hookreg.config.device import has_ddp
 from hookreg.config.hook_entries import with_passed
 from hookreg.config.notices import inactive_keys
 from hookreg.config.optimization import as_one
@@ -96,8 +96,7 @@ def hosted_task(
         raise ConfigError(f"{host.name} takes an nn.Module, and then its torch optimizer.")
     if plateaus(scheduler):
         raise ConfigError("ReduceLROnPlateau follows a metric of yours. Step it in your loop.")
-    is_replicated = any(isinstance(part, DistributedDataParallel) for part in model.modules())
-    if ranks is None and is_distributed() and not (is_replicated or is_sharded(model)):
+    if ranks is None and is_distributed() and not (has_ddp(model) or is_sharded(model)):
         raise ConfigError(
             "In a job of several ranks, give the DistributedDataParallel wrapper, or a model that "
             "fully_shard has sharded."

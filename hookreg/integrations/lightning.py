@@ -32,8 +32,9 @@ from hookreg.integrations.hub import leave_out_of_uploads
 from hookreg.integrations.lightning_metrics import MetricsSnapshot
 from hookreg.integrations.lightning_packages import INSTALLED, Callback
 from hookreg.integrations.lightning_precision import GuardedPrecision
+from hookreg.integrations.observer.listener import Listener
 from hookreg.integrations.observer.models import Invocation
-from hookreg.integrations.observer.observer import Listener, Observer
+from hookreg.integrations.observer.observer import Observer
 from hookreg.integrations.observer.recorder import Recorder
 from hookreg.integrations.observer.validation import ValidationWatch
 from hookreg.integrations.rank_states import RankStates

@@ -16,8 +16,8 @@ from hookreg._internal import torch_internals
 from hookreg._internal.graphs import graph_nodes
 from hookreg._internal.lines import code_at, short
 from hookreg._internal.modules import MODULE_INTERNALS, named_modules
+from hookreg._internal.storage import storage_address
 from hookreg._internal.trees import named_tensors, tensors_in
-from hookreg.checkpoint.portable import storage_address
 from hookreg.core.errors import some
 from hookreg.explain.crash.scene import Crash
 from hookreg.explain.crash.second_run import backward, from_the_start

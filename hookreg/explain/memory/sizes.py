@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from hookreg._internal import torch_internals
 from hookreg._internal.graphs import graph_nodes
-from hookreg.checkpoint.portable import is_dense
+from hookreg._internal.storage import is_dense
 from hookreg.explain.memory.keepers import Origin
 
 _MAX_NODES, _MAX_LEAVES = 20_000, 16

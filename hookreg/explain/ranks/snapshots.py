@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from hookreg._internal.shards import is_shard, local
-from hookreg.checkpoint.portable import is_dense
+from hookreg._internal.storage import is_dense
 from hookreg.core.history import can_sample
 from hookreg.explain.ranks.records import MAX_PARAMETERS, MAX_SNAPSHOTS
 

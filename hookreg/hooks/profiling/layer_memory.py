@@ -11,8 +11,8 @@ from torch import Tensor, nn
 
 from hookreg._internal import devices
 from hookreg._internal.files import write_file
+from hookreg._internal.storage import storage_address
 from hookreg._internal.trees import tensors_in
-from hookreg.checkpoint.portable import storage_address
 from hookreg.core.hook import Switch
 from hookreg.core.registry import register_hook
 from hookreg.core.task import Task

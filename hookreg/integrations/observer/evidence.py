@@ -13,13 +13,9 @@ import torch
 from torch import Tensor, nn
 from torch.multiprocessing.reductions import StorageWeakRef
 
+from hookreg._internal.storage import is_dense
+
 _TRIM_HEAP = getattr(ctypes.CDLL(None), "malloc_trim", None) if sys.platform == "linux" else None
-
-
-def is_dense(tensor: Tensor) -> bool:
-    """Return whether a tensor is an ordinary one, with memory of its own to count."""
-    is_ordinary = type(tensor) is Tensor or type(tensor) is nn.Parameter
-    return is_ordinary and tensor.layout is torch.strided and not tensor.is_nested
 
 
 def key_of(tensor: Tensor) -> Hashable:

@@ -13,11 +13,11 @@ from torch import Tensor
 from torch.utils.data import DataLoader, default_collate
 
 from hookreg._internal import torch_internals
+from hookreg._internal.storage import is_dense
 from hookreg.core.records import LoaderRecord, Unread
 from hookreg.data.loader_records import record_of_loader
 from hookreg.integrations.observer.arguments import find_tensors
 from hookreg.integrations.observer.entry_points import FAILED, After
-from hookreg.integrations.observer.evidence import is_dense
 
 MAX_WAITING = 256  # batches that a script has read ahead
 

@@ -17,9 +17,10 @@ from torch.overrides import TorchFunctionMode
 from hookreg._internal import torch_internals
 from hookreg._internal.criteria import loss_functions
 from hookreg._internal.lines import call_from, users_line
+from hookreg._internal.storage import is_dense
 from hookreg.core.records import LossOperation, Operand
 from hookreg.integrations.observer.entry_points import WRAPPER_CODE
-from hookreg.integrations.observer.evidence import Evidence, is_dense, key_of
+from hookreg.integrations.observer.evidence import Evidence, key_of
 from hookreg.integrations.observer.score_code import ScoreCode
 from hookreg.integrations.observer.top_level import calling_frame
 

@@ -17,8 +17,9 @@ from hookreg._internal.shards import is_shard
 from hookreg.core.records import LossOperation
 from hookreg.core.trace import TracedCall
 from hookreg.integrations.observer.entry_points import FAILED, After
+from hookreg.integrations.observer.listener import Listener
 from hookreg.integrations.observer.models import Invocation, Model
-from hookreg.integrations.observer.observer import Listener, Observer
+from hookreg.integrations.observer.observer import Observer
 from hookreg.integrations.weighing import is_mean_of_nothing
 
 MAX_PASSES = 256  # that wait for an optimizer's step, before they count as dropped

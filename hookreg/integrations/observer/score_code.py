@@ -7,8 +7,9 @@ from typing import Any
 
 from torch import Tensor
 
+from hookreg._internal.storage import is_dense
 from hookreg.core.script import ModelRecord, Score, ScriptRecord
-from hookreg.integrations.observer.evidence import is_dense, key_of
+from hookreg.integrations.observer.evidence import key_of
 
 MAX_CALLS = 32  # of a model
 MAX_OPERATIONS = 2048  # that are heard in all, whatever their operands

@@ -19,11 +19,12 @@ from hookreg._internal.lines import users_line
 from hookreg._internal.modules import all_parameters
 from hookreg._internal.optimizer_list import parameters_of
 from hookreg._internal.schedulers import plateau_of
+from hookreg._internal.storage import is_dense
 from hookreg._internal.trees import tensors_in
 from hookreg.core.records import Event
 from hookreg.core.script import LoadRecord, ModelRecord, OptimizerRecord, ScriptRecord, Use
 from hookreg.data.loader_records import record_of_loader
-from hookreg.integrations.observer.evidence import is_dense, key_of
+from hookreg.integrations.observer.evidence import key_of
 from hookreg.integrations.observer.models import Invocation, Model, callers
 
 _RECENT_EVENTS, _MAX_ARGUMENTS = 16, 256

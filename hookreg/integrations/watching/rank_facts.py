@@ -16,6 +16,7 @@ from torch.optim import Optimizer
 from hookreg._internal import torch_internals
 from hookreg._internal.modules import all_parameters
 from hookreg._internal.shards import is_by_rows, is_shard
+from hookreg._internal.storage import is_dense
 from hookreg._internal.trees import tensors_in
 from hookreg.explain.ranks import equality, snapshots
 from hookreg.explain.ranks.records import (
@@ -28,7 +29,6 @@ from hookreg.explain.ranks.records import (
     Step,
 )
 from hookreg.explain.ranks.snapshots import checksums
-from hookreg.integrations.observer.evidence import is_dense
 from hookreg.integrations.observer.loaders import Loaded
 from hookreg.integrations.observer.observer import Observer
 from hookreg.integrations.observer.passes import BackwardPass
