@@ -197,8 +197,13 @@ RECIPES = [f"experiment={path.stem}" for path in sorted(ROOT.glob("conf/experime
 
 @pytest.mark.parametrize("recipe", ["MODEL=mlp", *RECIPES])
 def test_a_shipped_recipe_draws_no_warning(recipe, command):
-    data = f"DATA.ROOT={ROOT / 'docs/guards.md'}" if recipe == "experiment=gpt" else "DATA=digits"
-    overrides = recipe, data, "DATA.TRAIN.BATCHSIZE_PER_REPLICA=32", "CHECKPOINT.DIR=run"
+    houses = f"DATA.ROOT={ROOT}/examples/tables/houses.csv", "DATA.TRAIN.DATASET.ignore=[id]"
+    data = {
+        "experiment=gpt": [f"DATA.ROOT={ROOT / 'docs/guards.md'}"],
+        "experiment=regression": [*houses, "DATA.TRAIN.DATASET.target=price"],
+        "experiment=multilabel": [*houses, "DATA.TRAIN.DATASET.target=[garden,lift]"],
+    }.get(recipe, ["DATA=digits"])
+    overrides = recipe, *data, "DATA.TRAIN.BATCHSIZE_PER_REPLICA=32", "CHECKPOINT.DIR=run"
     outcome = command("check", *overrides)
     assert outcome.status == 0, outcome
     outcome = command("train", *overrides, "OPTIMIZER.max_iterations=50")

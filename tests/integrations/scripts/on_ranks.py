@@ -44,7 +44,7 @@ def comparer():
     """The process that has this run's folder as an argument."""
     folder = str(Path("kill comparer").absolute())
     while not (
-        found := [x for x in psutil.process_iter(["cmdline"]) if folder in x.info["cmdline"]]
+        found := [x for x in psutil.process_iter(["cmdline"], []) if folder in x.info["cmdline"]]
     ):
         time.sleep(0.05)
     return found[0].pid
