@@ -44,6 +44,7 @@ class LoaderRecord:
     size: int | None = None  # the number of samples in the dataset
     batches: int | None = None  # in one pass
     batch_size: int | None = None
+    collates: bool = True  # False if each item of the dataset is used as it is, often as a batch
     drops_last: bool = False
     is_shuffled: bool | None = None
     workers: int = 0

@@ -49,6 +49,7 @@ def record_of_loader(loader: DataLoader[Any]) -> LoaderRecord:
         size=_length(dataset if reads_all else sampler) if is_torchs and not is_stream else None,
         batches=_length(loader) if has_length else None,
         batch_size=loader.batch_size,
+        collates=batches is not None,
         drops_last=loader.drop_last,
         is_shuffled=_is_shuffled(sampler),
         workers=loader.num_workers,

@@ -37,6 +37,12 @@ def test_each_host_says_the_same_facts(host, capsys):
     assert "".join(capsys.readouterr()).count("What the run did:") == 1
 
 
+def test_ready_batches_are_not_counted_as_samples():
+    batches = [(torch.randn(8, 4), torch.randint(3, [8])) for _ in range(5)]
+    train(train_data=DataLoader(batches, batch_size=None))
+    assert texts("Data")[0].startswith("train: 5 items, ")
+
+
 def test_the_weights_movement_is_that_of_all_entries_and_not_of_the_norm_layers():
     torch.manual_seed(0)
     layers = nn.Linear(11, 128), nn.LayerNorm(128), nn.Linear(128, 128), nn.LayerNorm(128)

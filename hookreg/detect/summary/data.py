@@ -121,7 +121,8 @@ def _loaded_size(loader: LoaderRecord) -> int | None:
 
 def _samples(loader: LoaderRecord) -> str:
     unknown = "a stream" if loader.is_stream else "what its sampler draws"
-    return unknown if loader.size is None else plural(loader.size, "sample")
+    unit = "sample" if loader.collates else "item"
+    return unknown if loader.size is None else plural(loader.size, unit)
 
 
 def _use(use: Use) -> str:
