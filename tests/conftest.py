@@ -21,10 +21,10 @@ torch.set_num_threads(1)
 
 # Many tests in these files start processes or train for long.
 SLOW_FILES = """
-    batch_weights changing_models clusters commands comparison cost crash_causes data_identity
-    endings every_host families hangs healthy_runs hosts install language_model launch mirror
-    norm_statistics outputs processes profiling_hooks ranks_data ranks_resume ranks_together
-    relaunch release_1 release_2 resume resume_command secrets self_supervised
+    batch_weights causes changing_models clusters commands comparison cost crash_causes
+    data_identity endings every_host families hangs healthy_runs hosts install language_model launch
+    mirror norm_statistics outputs processes profiling_hooks ranks_data ranks_resume ranks_together
+    relaunch release_1 release_2 resume resume_command sanity_check secrets self_supervised
     self_supervised_formulas sharded slow_run splits srun stand_in streams sweeps tables
     time_and_memory users_ddp watch_scripts
 """.split()  # noqa: SIM905

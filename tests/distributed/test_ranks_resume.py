@@ -114,8 +114,9 @@ def test_a_checkpoint_resumes_on_another_number_of_ranks(before, after):
         def rank_main(_):
             stopper = hook(on_forward=lambda task: task.iteration == stop and task.stop("enough"))
             parts = {"model": exact_net(), "train_data": exact_data(60), "folder": folder}
-            overrides = f"DATA.TRAIN.BATCHSIZE_PER_REPLICA={12 // size}"
-            return train(overrides, hooks=[stopper], **parts).model.state_dict()
+            overrides = [f"DATA.TRAIN.BATCHSIZE_PER_REPLICA={12 // size}"]
+            overrides += ["FSDP=none"] * (size == 1)  # the earlier launch may have been sharded
+            return train(*overrides, hooks=[stopper], **parts).model.state_dict()
 
         return on_ranks(size, rank_main)[0] if size > 1 else rank_main(0)
 

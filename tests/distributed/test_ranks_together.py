@@ -253,6 +253,7 @@ def test_replicas_that_drift_apart_are_caught_and_not_saved():
     assert incidents()[0]["parameters"] == ["4.weight"] and not checkpoints()
 
 
+@not_sharded("no two ranks hold the same rows")
 def test_a_divergence_is_traced_to_its_update_and_cause():
     def halve(task):
         if task.rank == 1 and task.iteration >= 5:
