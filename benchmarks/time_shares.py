@@ -45,7 +45,7 @@ def main(evaluation: str, *command: str) -> None:
     # The summary leaves out the start, up to the steps in which hookreg opens its run.
     names = [{x["name"] for x in stack} for stack in stacks]
     start = max(n for n, own in enumerate(names) if "_open_for" in own)
-    end = next((n for n, own in enumerate(names) if "end_with_process" in own), len(names))
+    end = max(n for n, own in enumerate(names) if "<module>" in own) + 1  # the script's last line
     theirs = Counter(section_of(x, evaluation) for x in stacks[start:end])
     ours = next(x for x in lines if x["topic"] == "Time")["shares"]
     for name in SECTIONS:
