@@ -105,8 +105,9 @@ def test_a_column_of_names_is_classified(command):
     assert row["class"] in ("centre", "harbour", "suburb") and float(row["probability"]) > 1 / 3
 
 
-def test_a_killed_run_resumes_exactly():
-    assert_resumes_exactly(*PRICE, "OPTIMIZER.num_epochs=2", kill_at=8, save_every=7)
+@pytest.mark.parametrize("experiment", [PRICE, LABELS], ids=["regression", "multilabel"])
+def test_a_killed_run_resumes_exactly(experiment):
+    assert_resumes_exactly(*experiment, "OPTIMIZER.num_epochs=2", kill_at=8, save_every=7)
 
 
 @pytest.mark.parametrize(
