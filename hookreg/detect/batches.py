@@ -16,7 +16,7 @@ from torch import Tensor
 
 from hookreg._internal.batch_parts import target_of
 from hookreg._internal.criteria import IGNORED, ignored_label
-from hookreg._internal.trees import named_tensors
+from hookreg._internal.trees import named_tensors, tensors_in
 from hookreg.core.records import BatchRecord
 from hookreg.core.task import Task
 from hookreg.detect.detector import Detector
@@ -46,7 +46,7 @@ class Batch:
     def inputs(self) -> Tensor | None:
         """Return the first floating-point tensor of 2 or more dimensions that is not the target."""
         target = target_of(self.sample)
-        targets = {x.data_ptr() for _, x in named_tensors(target) if x.layout is torch.strided}
+        targets = {x.data_ptr() for x in tensors_in(target) if x.layout is torch.strided}
         floats = (x for x in self.tensors.values() if x.is_floating_point() and x.ndim > 1)
         first = next(iter(self.tensors.values()), None)
         return next((x for x in floats if x is first or x.data_ptr() not in targets), None)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from hookreg._internal.modules import named_modules
-from hookreg._internal.trees import map_tensors, named_tensors
+from hookreg._internal.trees import map_tensors, tensors_in
 from hookreg.core.incident import Incident, Topic, define_kind
 from hookreg.detect.probes.bench import Bench, NotApplicable, change, floats
 from hookreg.explain.rows import Rows
@@ -34,7 +34,7 @@ def mixed_samples(bench: Bench) -> Incident | None:
     rows, dim = Rows(batch), int(batch.layout == "columns")
     # A number of samples that no other dimension has shows where they lie in any tensor.
     pair = rows.take(batch.sample, slice(2))
-    taken = {n for _, x in named_tensors([pair, bench.outputs(pair)]) for n in x.shape}
+    taken = {n for x in tensors_in([pair, bench.outputs(pair)]) for n in x.shape}
     size = next((n for n in (7, 11, 13, 5, 3, 4) if n <= rows.size and n not in taken), None)
     if size is None:
         raise NotApplicable("the batch has too few samples")

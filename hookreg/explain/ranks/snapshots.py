@@ -29,6 +29,11 @@ def checksums(tensors: Iterable[Tensor | None]) -> list[int]:
     return [0 if x is None else crc32(next(parts).numpy().data) for x in samples]
 
 
+def joint_checksum(tensors: Iterable[Tensor | None]) -> int:
+    """Return one checksum for all the tensors, from some entries of each."""
+    return crc32(repr(checksums(tensors)).encode())
+
+
 def samples_of(tensors: Iterable[Tensor | None]) -> list[Tensor | None]:
     """Return a copy of some entries of each tensor, on its device, for `checksums` later."""
     return [None if x is None else _sample(local(x)) for x in tensors]

@@ -20,6 +20,7 @@ from hookreg.core.hook import Hook, Stage, handles
 from hookreg.core.records import POSITION_FIELDS
 from hookreg.core.registry import register_hook
 from hookreg.core.task import Task
+from hookreg.runs.folder.ranking import is_own
 
 
 class LogLines(Hook):
@@ -87,7 +88,7 @@ class Metrics(LogLines):
         phases_done = task.phase_idx + (not task.in_phase)
         is_new_run = task.run_state.progress.is_new_run
         rules: dict[str, Callable[[Any], bool]] = {
-            "metrics.jsonl": lambda line: line["phase_idx"] < phases_done or "test_only" in line,
+            "metrics.jsonl": lambda line: line["phase_idx"] < phases_done or not is_own(line),
             "steps.jsonl": is_done,
             "media.jsonl": lambda line: is_done(line) and not is_new_run,
         }

@@ -8,7 +8,6 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
 from typing import Any
-from zlib import crc32
 
 import torch
 from torch import Tensor, nn
@@ -24,7 +23,7 @@ from hookreg.core.errors import first_line
 from hookreg.distributed.group import own_rank, world_size
 from hookreg.explain.diff.recording import Update
 from hookreg.explain.diff.tolerance import coarsest
-from hookreg.explain.ranks.snapshots import checksums, spread_over
+from hookreg.explain.ranks.snapshots import joint_checksum, spread_over
 from hookreg.integrations.diffing import settings
 from hookreg.integrations.diffing.calls import CallRecorder, Room
 from hookreg.integrations.diffing.passes import add_calls, add_loss, new_pass
@@ -190,7 +189,7 @@ class Recorder(PassListener):
         if self._is_recorded:
             self._states.after_step(held, len(self._stepped) + 1)
         elif not self._stepped:
-            self.earlier.append(crc32(repr(checksums(held[n] for n in spread_over(held))).encode()))
+            self.earlier.append(joint_checksum(held[n] for n in spread_over(held)))
         self._stepped[id(optimizer)] = optimizer
         stepped = {p for x in self._stepped.values() for p in settings.of_groups(x)}
         models = (x.root for x in self._observer.models if x.is_alive)

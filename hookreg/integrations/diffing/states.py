@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from typing import Any
-from zlib import crc32
 
 import torch
 from torch import Tensor, nn
@@ -16,7 +15,7 @@ from hookreg.distributed.group import own_rank
 from hookreg.explain.diff import sketches
 from hookreg.explain.diff.names import owner_of
 from hookreg.explain.diff.recording import Sketch, State, Update
-from hookreg.explain.ranks.snapshots import checksums, spread_over
+from hookreg.explain.ranks.snapshots import joint_checksum, spread_over
 from hookreg.integrations.diffing import settings
 from hookreg.integrations.observer.models import Model
 from hookreg.integrations.observer.observer import Observer
@@ -50,7 +49,7 @@ class StateRecorder:
         held, script = list(groups), self._observer.script.record
         scale = getattr(optimizer, "grad_scale", None)
         chosen = [held[n].grad for n in spread_over(held) if not is_shard(held[n])]
-        update.gradients = update.gradients or crc32(repr(checksums(chosen)).encode())
+        update.gradients = update.gradients or joint_checksum(chosen)
         for name, parameter in self._parameters(held, turn).items():
             state = update.parameters.get(name)
             if state is None and (before := self._sketch(parameter)) is not None:

@@ -7,10 +7,7 @@ from typing import Any
 from torch import nn
 
 from hookreg._internal.log import log
-from hookreg.integrations.observer.models import (
-    Invocation,
-    Model,
-)
+from hookreg.integrations.observer.models import Invocation, Model
 
 
 class Listener:

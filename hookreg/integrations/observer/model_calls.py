@@ -73,13 +73,13 @@ class ModelCalls:
 
         `called_as` is a name for messages, if `label` is only that of its class.
         """
-        model = Model(root, label)
-        for name, module in named_modules(root).items():
+        model, modules = Model(root, label), named_modules(root)
+        for name, module in modules.items():
             self._owners[module] = model, name
         self.models = [x for x in self.models if x.is_alive and self._owners[x.root] == (x, "")]
         self.models.append(model)
         records = self.script.record.models
-        parts = set(named_modules(root).values())
+        parts = set(modules.values())
         records[:] = [x for x in records if x.module() not in parts]
         name = label if label and label != type(root).__name__ else called_as or type(root).__name__
         names = chain([name], (f"{name} {number}" for number in count(2)))

@@ -28,7 +28,7 @@ from hookreg.explain.ranks.records import (
     Snapshot,
     Step,
 )
-from hookreg.explain.ranks.snapshots import checksums
+from hookreg.explain.ranks.snapshots import checksums, joint_checksum
 from hookreg.integrations.observer.loaders import Loaded
 from hookreg.integrations.observer.observer import Observer
 from hookreg.integrations.observer.passes import BackwardPass
@@ -87,7 +87,7 @@ class RankFacts:
         if len(facts.steps) < MAX_STEPS:
             given = [x for x in _dense_arguments(each) if not x.requires_grad]
             if len(facts.inputs) < FIRST_INPUTS:
-                facts.inputs = [*facts.inputs, crc32(repr(checksums(given)).encode())]
+                facts.inputs = [*facts.inputs, joint_checksum(given)]
             step = Step(
                 elements=sum(map(torch.numel, given)),
                 seconds=round(time.perf_counter() - self._began, 5),

@@ -10,7 +10,7 @@ from typing import Any
 
 from hookreg._internal.files import remove, write_file
 from hookreg._internal.jsonl import as_line, read_json, read_lines, write_json
-from hookreg.checkpoint.store import checkpoints_in, iteration_of, link, peek
+from hookreg.checkpoint.store import checkpoints_in, iteration_of, link, peek, peek_newest
 from hookreg.config.config_file import FILE as CONFIG_FILE
 from hookreg.config.config_file import to_yaml
 from hookreg.core.config_record import ConfigRecord
@@ -60,7 +60,7 @@ def _check_place(saved: SavedRun, into: Path) -> None:
     is_taken = into.exists() and (not into.is_dir() or any(into.iterdir()))
     if is_taken and not is_fork(into, saved.folder, saved.label):
         raise ConfigError(f"--into {into} exists, and is not empty. Choose a new folder.")
-    newest = saved.newest_state() or saved.state
+    newest = peek_newest(saved.folder) or saved.state
     if saved.state.get("run_id") not in (None, newest.get("run_id")) or not saved.read(peek):
         raise ConfigError(
             f"{saved.path} is not a checkpoint of this run. To start a new run from its weights, "

@@ -29,6 +29,7 @@ from hookreg.checkpoint.store import (
     is_checkpoint,
     iteration_of,
     peek,
+    peek_newest,
 )
 from hookreg.checkpoint.weight_files import default_checkpoint
 from hookreg.components.data.columns import Columns
@@ -75,7 +76,7 @@ class SavedRun:
         self.path, self.label = _choose(folder, choice)
         chosen = self.read(peek)
         self._has_ema = "ema_model" in chosen
-        self.state = chosen or self.newest_state()
+        self.state = chosen or peek_newest(folder)
         self.record = ConfigRecord.of({"config": {}} | self.state)
         written = read_written_config(folder) or as_written(self.record)
         if not {"MODEL", "DATA", "MACHINE", "CHECKPOINT", "IMPORTS"} <= written.keys():
@@ -88,10 +89,6 @@ class SavedRun:
         self.is_fully_recorded = "built" in self.state
         # As overrides, the references whose variable `config` has found to have another value.
         self.changed_references: list[str] = []
-
-    def newest_state(self) -> dict[str, Any]:
-        """Return `peek` of the folder's newest checkpoint that can be read, or else {}."""
-        return next(filter(None, map(peek, reversed(checkpoints_in(self.folder)))), {})
 
     def uses_ema(self, choice: bool | None) -> bool:
         """Return whether to use the EMA weights: by default, if the best metric measured them."""
@@ -202,7 +199,7 @@ class SavedRun:
 
     def _check_variables(self, cfg: DictConfig) -> None:
         """Refuse an environment that lacks a variable of the run, and report a changed one."""
-        newest = self.newest_state() or self.state
+        newest = peek_newest(self.folder) or self.state
         if not newest.get("references"):
             return
         record = validate(cfg).record

@@ -19,6 +19,7 @@ from hookreg._internal.jsonl import read_lines
 from hookreg._internal.trees import tensors_in
 from hookreg.checkpoint.tensor_files import CorruptFile, read_tensors
 from hookreg.core.errors import ConfigError
+from hookreg.runs.folder.ranking import is_own
 
 MAX_PICTURES = 8
 MAX_MEDIA = 24
@@ -90,7 +91,7 @@ def logged_media(run_folder: Path) -> dict[str, list[dict[str, Any]]]:
     """Return the first and last few media entries of each name, with any image as `source`."""
     by_name: dict[str, list[dict[str, Any]]] = {}
     for line in read_lines(run_folder / "media.jsonl"):
-        title = str(line.get("name")) + ", in a separate evaluation" * ("test_only" in line)
+        title = str(line.get("name")) + ", in a separate evaluation" * (not is_own(line))
         by_name.setdefault(title, []).append(line)
     shown = {name: x[:1] + x[1:][-3:] for name, x in list(by_name.items())[:MAX_MEDIA]}
     for line in (line for lines in shown.values() for line in lines if "image" in line):
