@@ -291,7 +291,7 @@ def saved_splits(run_folder: Path | None) -> set[str]:
 
 
 def peek_newest(run_folder: Path) -> dict[str, Any]:
-    """Return `peek` of the run's newest checkpoint that opens, or {} if none does."""
+    """Return the contents of the run's newest readable checkpoint, as `peek` does, or {}."""
     return next(filter(None, map(peek, reversed(checkpoints_in(run_folder)))), {})
 
 

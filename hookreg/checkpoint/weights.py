@@ -25,7 +25,7 @@ def plain_state_dict(model: nn.Module) -> dict[str, Any]:
 
 
 def live_state(model: nn.Module) -> dict[str, Any]:
-    """Return the state dict by plain names, with the model's own tensors and not detached ones."""
+    """Return `state_dict(keep_vars=True)`, without torch.compile's `_orig_mod` in its keys."""
     return {plain_name(key): value for key, value in model.state_dict(keep_vars=True).items()}
 
 

@@ -33,7 +33,7 @@ define_kind(
 
 
 class Trend:
-    """Finds what has grown through a series of memory censuses. `is_last` if the run has ended."""
+    """Finds what has grown over several measurements of memory. `is_last` ends the series."""
 
     def __init__(self, task: Task, censuses: Sequence[Census], *, is_last: bool) -> None:
         self._task, self._censuses = task, censuses
@@ -73,7 +73,10 @@ class Trend:
         return keeper_of(name, self._growing[name].origin).line
 
     def _keepers(self, names: list[str]) -> list[str]:
-        """Return the variables that a line adds to, since any other graph hangs from those."""
+        """Return those of the growing variables that the source appends to, if there are any.
+
+        A graph that any other variable holds is only reached through those.
+        """
         kept = [name for name in names if self._line_of(name)]
         return kept or [name for name in names if "." in name or not self._growing[name].has_graph]
 

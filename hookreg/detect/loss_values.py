@@ -56,7 +56,7 @@ def _sum_to_one(values: Tensor, dim: int) -> bool:
 
 
 def _log_probabilities(call: TracedCall, source: Any) -> Fault | None:
-    """Check that the scores are log-probabilities.
+    """Return a fault if a loss such as `nll_loss` is not given log-probabilities.
 
     Values that are all negative pass, since a focal loss weighs its log-probabilities.
     """
@@ -85,7 +85,10 @@ def _kl_target(call: TracedCall, source: Any) -> Fault | None:
 
 
 def _clipped_logits(call: TracedCall, source: Any) -> Fault | None:
-    """Check for an activation on the logits. `loss_wiring` finds one softmax or sigmoid."""
+    """Return a fault if an activation has bounded the logits that a loss is given.
+
+    A single softmax or sigmoid is left to `loss_wiring`.
+    """
     if call.name == "binary_cross_entropy" and operation(source) == "Sigmoid":
         source = before_reshapes(first_input(source))
         if operation(source) in ("Sigmoid", "Softmax"):

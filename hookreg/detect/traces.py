@@ -92,7 +92,7 @@ def label_of(task: Task, layer: nn.Module) -> str:
 
 
 def nearest_layer(task: Task, node: Any) -> str:
-    """Return the name of the layer whose parameter is the nearest behind an autograd node."""
+    """Return the name of the last layer with parameters that feeds an autograd node."""
     names: dict[Tensor, str] = {parameter: name for name, parameter in task.trained_parameters}
     name = next((names[leaf] for leaf in leaves(node) if leaf in names), "")
     return name.rpartition(".")[0] or name

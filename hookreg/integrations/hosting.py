@@ -1,4 +1,4 @@
-"""What attach, watch, diff, Lightning and the Trainer share, as guests in another's loop."""
+"""Helpers for attach, watch, diff, Lightning and the Trainer, which run in a user's loop."""
 
 from __future__ import annotations
 

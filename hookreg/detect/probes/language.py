@@ -1,4 +1,4 @@
-"""Probe what a language model is trained to predict at each position, and what it sees there.
+"""Check a language model for wrongly shifted labels, and for reading the token to predict.
 
 The labels are read off the gradient of the logits, so it does not matter who shifts them.
 """

@@ -116,7 +116,7 @@ def _tables(crash: Crash) -> list[tuple[str, int]]:
 
 
 def _counts_up(indices: Tensor | None) -> bool:
-    """Return whether indices are positions: but for padding, each is the one before plus 1."""
+    """Return whether an embedding's indices count up by 1, as position ids do."""
     if indices is None or not indices.ndim or indices.shape[-1] < 2:
         return False
     rows = indices.reshape(-1, indices.shape[-1])

@@ -71,7 +71,7 @@ class Names:
                 del second[twin]
 
     def unmatched(self) -> tuple[dict[str, State], dict[str, State]]:
-        """Return the first run's parameters that have no counterpart, and the second run's."""
+        """Return, for each of the two runs, its parameters that have no counterpart yet."""
         taken = set(self.parameters.values())
         first = {name: x for name, x in self._a.items() if name not in self.parameters}
         return first, {name: x for name, x in self._b.items() if name not in taken}

@@ -88,7 +88,7 @@ def storing_line(file: str, first: int, last: int) -> tuple[str, bool] | None:
 
 
 def _nodes(file: str) -> list[_Node]:
-    """Return each statement and expression of a file, with what it lies in."""
+    """Return a file's statements and expressions, each with its enclosing function and loop."""
     return _nodes_in("".join(linecache.getlines(file)))
 
 

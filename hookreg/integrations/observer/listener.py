@@ -1,4 +1,4 @@
-"""What a host hears from its observer."""
+"""The callbacks through which `Observer` reports a training loop's calls and events."""
 
 from __future__ import annotations
 
@@ -33,7 +33,7 @@ class Listener:
         """Handle a learning rate scheduler that the script is about to step."""
 
     def before_leaving(self, group: Any) -> None:
-        """Handle the end of a process group, or with None of all."""
+        """Handle `destroy_process_group`, where a `group` of None stands for all groups."""
 
     def on_error(self, error: Exception) -> None:
         """Handle an error in the observer itself, which is no reason to end the loop."""

@@ -177,7 +177,10 @@ class ModelCalls:
             self.tracer.start()
 
     def _is_due(self, record: ModelRecord) -> bool:
-        """Return whether to trace a model's next pass. Its calls count if no pass reaches it."""
+        """Return whether to trace the operations of a model's next forward pass.
+
+        Backward passes set the schedule, or forward calls if no backward pass reaches the model.
+        """
         passes = record.backwards or record.uses[record.last_use] // 4
         return passes - record.stages[-1] in TRACED_PASSES
 

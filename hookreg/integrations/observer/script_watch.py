@@ -176,7 +176,7 @@ class ScriptWatch:
         self.record.loads.append(record)
 
     def note_early_loads(self, loads: Iterable[tuple[Any, ...]]) -> None:
-        """Record the calls of `load_state_dict` that sitecustomize.py saw before hookreg began."""
+        """Record the `load_state_dict` calls that the script made before hookreg was imported."""
         for reference, *load in loads:
             if (module := reference()) is not None:
                 self.note_load(module, *load)

@@ -20,7 +20,10 @@ FORK_FILE = "fork.json"
 
 
 class RunFolder:
-    """Tracks a run's folder by its inode, because another run may take over its path."""
+    """Creates and locks a run's folder, and notices if it is moved, deleted or replaced.
+
+    It knows the folder by its inode, because another run may take over the path.
+    """
 
     def __init__(self, path: Path | None, *, claim: bool, on_loss: Callable[[str], None]) -> None:
         """Create the folder, and lock it if `claim` is true, as it is on one rank.

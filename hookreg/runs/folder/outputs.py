@@ -89,7 +89,7 @@ class Outputs:
             append_bytes(self._folder / RECEIPTS, line.encode(), durable=True)
 
     def _details(self, path: Path, digest: str) -> list[str]:
-        """Return the hashed `detail` of each time that this request has written this very file."""
+        """Return the hashed `detail` of each earlier write of this file by the same command."""
         key, lines = self._key(path, digest), []
         with suppress(OSError):
             lines = (self._folder / RECEIPTS).read_text(errors="replace").splitlines()
